@@ -1,0 +1,3 @@
+from shardrun.launcher.cli import main
+
+main()

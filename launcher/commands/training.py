@@ -1,0 +1,33 @@
+"""The `train` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardrun.launcher.commands.arguments import DataOption, JobWords, ModelOption, job_from
+
+
+def train_command(
+    words: JobWords = None,
+    model: ModelOption = None,
+    data: DataOption = None,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="A few steps in this process, with verbose logs, in its own folder.")
+    ] = False,
+    stop_at_step: Annotated[int | None, typer.Option(min=1, help="Save and stop after this step.")] = None,
+    restart: Annotated[bool, typer.Option("--restart", help="Delete the folder's run and begin again.")] = False,
+    checkpoint: Annotated[
+        Path | None, typer.Option("--from", metavar="CHECKPOINT", help="Resume from this checkpoint.")
+    ] = None,
+) -> None:
+    """Check, plan, train, evaluate and export. The same command again resumes.
+
+    \b
+    shardrun train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl
+    shardrun train job.yaml train.epochs=3 lora.r=32
+    """
+    from shardrun.launcher.training import run_training
+
+    job = job_from(words, model, data)
+    raise typer.Exit(run_training(job, debug=debug, stop_at_step=stop_at_step, restart=restart, start=checkpoint))

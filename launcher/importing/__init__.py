@@ -1,0 +1,1 @@
+"""Other tools' job files, read as shardrun jobs."""

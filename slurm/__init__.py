@@ -1,0 +1,1 @@
+"""The batch script, and calls to Slurm's commands."""

@@ -1,0 +1,1 @@
+"""The job, the plan and the run folder. Nothing here imports torch."""

@@ -1,0 +1,147 @@
+"""From a file and overrides to a checked job with absolute paths."""
+
+import copy
+import difflib
+import os
+import re
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.identity import job_fingerprint
+from shardrun.trainer.config.job import Job, Role, set_dotted
+from shardrun.trainer.config.yaml_text import parse_yaml, read_mapping
+
+Overrides = Sequence[str] | Mapping[str, Any]
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|gz|csv|tsv|parquet|txt|md|xlsx|conll|arrow|jinja2?|j2)", re.I)
+# Overrides of these keys are prose or names, where `a: b` or `#1` is not YAML.
+_FREE_TEXT = ("data.system", "data.prefix", "output", "name", "model.name")
+
+
+def load_job(
+    file: str | Path | Mapping[str, Any] | None = None,
+    overrides: Overrides = (),
+    *,
+    model: str | None = None,
+    data: str | None = None,
+) -> Job:
+    """Paths in the file are relative to the file, and all others to the working directory."""
+    values: dict[str, Any] = {}
+    if isinstance(file, Mapping):
+        values = copy.deepcopy(dict(file))
+    elif file is not None:
+        values = read_mapping(Path(file))
+        _anchor(values, Path(file).absolute().parent)
+    values.pop("$schema", None)
+    if isinstance(values.get("model"), str):
+        values["model"] = {"name": values["model"]}
+    shortcuts = {key: value for key, value in {"model.name": model, "data.train": data}.items() if value}
+    for key, value in [*shortcuts.items(), *_parsed(overrides)]:
+        set_dotted(values, key, value)
+    _anchor(values, Path.cwd())
+    try:
+        job = Job.model_validate(values)
+    except ValidationError as error:
+        origin = f"{file}: " if isinstance(file, str | Path) else ""
+        raise UserError("\n".join(origin + line for line in _problems(error)[:5])) from None
+    output = job.output or str(Path.cwd() / "runs" / f"train_{job.task}_{job_fingerprint(job)[:8]}")
+    return job.updated({"output": output, "name": job.name or Path(output).name})
+
+
+def _parsed(overrides: Overrides) -> Iterator[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        yield from copy.deepcopy(dict(overrides)).items()
+        return
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise UserError(f"{override!r} is not an override. Write key=value, such as train.epochs=3.")
+        if key in _FREE_TEXT and text not in ("", "null") and not re.fullmatch(r"(['\"]).*\1", text):
+            yield key, text
+        else:
+            yield key, parse_yaml(text, f"The value of {key}")
+
+
+def _anchor(values: dict[str, Any], base: Path) -> None:
+    """Makes the paths among unchecked values absolute. Hub ids stay as they are."""
+
+    def absolute(holder: Any, key: str | int, may_be_on_hub: bool) -> None:
+        text = holder[key] if isinstance(holder, list) or (isinstance(holder, dict) and key in holder) else None
+        if not isinstance(text, str | Path) or not str(text):
+            return
+        text = str(text)
+        path = os.path.normpath(base / Path(text).expanduser())
+        named_like_hub = _HUB_ID.fullmatch(text) and not _FILE_NAME.fullmatch(text)
+        holder[key] = text if may_be_on_hub and named_like_hub and not os.path.lexists(path) else path
+
+    absolute(values, "output", False)
+    absolute(values.get("execution"), "deepspeed_config", False)
+    absolute(values, "model", True)
+    absolute(values.get("model"), "name", True)
+    model, slurm, data = (values.get(key) for key in ("model", "slurm", "data"))
+    if isinstance(model, dict) and model.get("chat_template") != "chatml":
+        absolute(model, "chat_template", True)
+    if isinstance(slurm, dict) and re.fullmatch(r"[^:#]*\.(sif|sqsh)", str(slurm.get("container"))):
+        absolute(slurm, "container", False)
+    for split in ("train", "eval", "test"):
+        sources = data.get(split) if isinstance(data, dict) else None
+        absolute(data if isinstance(data, dict) else None, split, True)
+        absolute(sources if isinstance(sources, dict) else None, "path", True)
+        for index, source in enumerate(sources if isinstance(sources, list) else []):
+            absolute(sources, index, True)
+            absolute(source if isinstance(source, dict) else None, "path", True)
+
+
+def dotted_keys(section: type[BaseModel] = Job, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every key of the schema with its field, sections first."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for inner in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(inner, type) and issubclass(inner, BaseModel):
+                yield from dotted_keys(inner, f"{prefix}{name}.")
+
+
+def _nearest_key(key: str) -> str | None:
+    known = [name for name, _ in dotted_keys()]
+    parent, _, leaf = key.lower().rpartition(".")
+
+    def score(name: str) -> float:
+        other_parent, _, other_leaf = name.rpartition(".")
+        alike = difflib.SequenceMatcher(None, leaf, other_leaf).ratio()
+        if leaf == "".join(word[0] for word in other_leaf.split("_")) or (len(leaf) > 3 and leaf in other_leaf):
+            alike = max(alike, 0.8)
+        return alike + 0.15 * (parent == other_parent)
+
+    best = max(known, key=score)
+    return best if score(best) >= 0.7 else None
+
+
+def _problems(error: ValidationError) -> list[str]:
+    lines = []
+    # A mistyped key often explains a missing one, so it comes first.
+    for problem in sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden"):
+        key = ".".join(str(part) for part in problem["loc"] if isinstance(part, str) and part != "[key]")
+        message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if problem["type"] == "extra_forbidden":
+            nearest = _nearest_key(key)
+            advice = f"Did you mean {nearest}?" if nearest else "`shardrun schema` lists the keys."
+            lines.append(f"Unknown key {key}. {advice}")
+        elif problem["type"] == "missing":
+            key = {"model": "model.name", "data": "data.train"}.get(key, key)
+            flag = {"model.name": ", or pass --model", "data.train": ", or pass --data"}.get(key, "")
+            lines.append(f"{key} is missing. Set it in the job{flag}.")
+        elif "[key]" in problem["loc"] and "columns" in problem["loc"]:
+            lines.append(f"Unknown role {key}. The roles are: {', '.join(typing.get_args(Role))}.")
+        elif problem["type"] == "model_type":
+            lines.append(f"{key} should hold keys of its own, not {problem['input']!r}.")
+        elif key:
+            lines.append(f"{key} {message[0].lower()}{message[1:]}, not {problem['input']!r}.")
+        else:
+            lines.append(f"{message}.")
+    return lines

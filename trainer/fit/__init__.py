@@ -1,0 +1,1 @@
+"""The memory model, and the settings that it picks for one device."""
