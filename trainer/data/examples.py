@@ -67,6 +67,7 @@ class DataFacts:
     shared_prefix: float = 0.0
     """The mean number of an example's tokens that sharing prefixes saves computing."""
     longest_target: int = 0
+    longest_prefix: int = 0
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -12,10 +13,13 @@ import numpy as np
 import torch
 
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.examples import Example, PreparedData
+from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.data.examples import IGNORED, Example, PreparedData
+from shardrun.trainer.data.micro_batches import Item, stack
 from shardrun.trainer.model.files import ModelFiles, load_config
 
 if TYPE_CHECKING:
+    from shardrun.trainer.backends.base import Backend
     from shardrun.trainer.data.encoding import Encoding
     from shardrun.trainer.model.vocabulary import Vocabulary
 
@@ -73,6 +77,28 @@ class Task(ABC):
     @abstractmethod
     def blank_example(self) -> Example:
         """A tiny valid example. With weight 0 it lets a rank that has no work join the collectives."""
+
+    def label_count(self, example: Example) -> int:
+        """What the example adds to the loss's divisor."""
+        return int(np.count_nonzero(example.labels != IGNORED))
+
+    def token_count(self, example: Example) -> int:
+        return len(example.input_ids)
+
+    def items(self, examples: Sequence[Example]) -> list[Item]:
+        """What each example costs."""
+        return [Item(position, self.token_count(example)) for position, example in enumerate(examples)]
+
+    def micro_batches(self, items: Sequence[Item], budget: int) -> list[list[Item]]:
+        return stack(items, budget, self.pad_multiple)
+
+    def adapt(self, backend: Backend, plan: Plan, longest: int) -> Plan:
+        """Called on every rank once the model is loaded. Returns the plan as it will really run."""
+        return plan
+
+    def own_forward(self, model: Any) -> AbstractContextManager[None]:
+        """Inside this, the model takes ordinary padded inputs, as generation needs."""
+        return nullcontext()
 
     def padded(self, rows: Sequence[np.ndarray], fill: int) -> torch.Tensor:
         width = -(-max(len(row) for row in rows) // self.pad_multiple) * self.pad_multiple
