@@ -21,6 +21,10 @@ class Layout(_Frozen):
     def world_size(self) -> int:
         return self.nodes * self.processes_per_node
 
+    @property
+    def shards_weights(self) -> bool:
+        return self.backend in ("zero3", "fsdp")
+
 
 class Parameters(_Frozen):
     total: int
@@ -49,6 +53,9 @@ class Plan(Layout):
     gradient_checkpointing: bool
     checkpointed_layers: int
     """How many layers, from the first on, recompute their activations."""
+    layers: int = 0
+    longest_example: int = 0
+    """The length that memory was judged at."""
     micro_batch_tokens: int
     share_prefix: bool
     compile: bool = False
@@ -70,6 +77,7 @@ class Plan(Layout):
     peak_flops: float | None = None
     """Of one device at this precision, each second, where it is known."""
     total_steps: int | None = None
+    rough_step_seconds: float | None = None
     rough_seconds: float | None = None
     reasons: dict[str, str] = {}
     warnings: list[str] = []

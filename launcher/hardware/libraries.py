@@ -1,0 +1,44 @@
+"""Which of the optional libraries are installed, and whether they import."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+
+from shardrun.launcher.hardware.profile import Library
+
+OPTIONAL = {"deepspeed": "deepspeed", "flash-attn": "flash_attn", "bitsandbytes": "bitsandbytes"}
+_IMPORT_TIMEOUT_SECONDS = 180
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def import_problem(module: str) -> str | None:
+    """In a process of its own: a library built for another torch can crash the one that imports it."""
+    command = [sys.executable, "-c", "import importlib, sys; importlib.import_module(sys.argv[1])", module]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=_IMPORT_TIMEOUT_SECONDS, env=environment
+        )
+    except subprocess.TimeoutExpired:
+        return f"the import did not end in {_IMPORT_TIMEOUT_SECONDS} s"
+    if done.returncode == 0:
+        return None
+    return (done.stderr.strip().splitlines() or [f"the import ended with status {done.returncode}"])[-1]
+
+
+def find_libraries(try_imports: bool) -> dict[str, Library]:
+    def find(package: str) -> Library:
+        version = installed_version(package)
+        problem = import_problem(OPTIONAL[package]) if version and try_imports else None
+        return Library(version=version, problem=problem)
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(OPTIONAL, pool.map(find, OPTIONAL), strict=True))
