@@ -1,0 +1,57 @@
+"""Which columns of a file play which role: as the job says, or else by their names."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+
+from shardrun.trainer.config.job import Job, Source
+from shardrun.trainer.data.rows import Row, RowError, column_key, keyed, listing
+
+
+def given_columns(job: Job, source: Source) -> dict[str, tuple[str, ...]]:
+    chosen = {**job.data.columns, **source.columns}
+    return {
+        role: tuple(map(column_key, [names] if isinstance(names, str) else names))
+        for role, names in chosen.items()
+        if names
+    }
+
+
+class Columns:
+    """The columns of one file, known from its first rows."""
+
+    def __init__(self, first_rows: Sequence[Row], given: Mapping[str, tuple[str, ...]]) -> None:
+        self.rows = [keyed(row.values) for row in first_rows]
+        self.names = list(dict.fromkeys(name for row in self.rows for name in row))
+        self.given = given
+        # What one row alone holds, such as a stray `answer` among documents, should not decide the shape.
+        self._usual = [
+            name for name in self.names if 2 * sum(name in row for row in self.rows) >= len(self.rows)
+        ]
+
+    def only(self, roles: Sequence[str], task: str) -> None:
+        if foreign := [role for role in self.given if role not in roles]:
+            raise RowError(
+                f"data.columns.{foreign[0]} is not a role of {task}. Its roles are {', '.join(roles)}"
+            )
+
+    def find(self, role: str, names: Sequence[str], taken: Sequence[str] = ()) -> tuple[str, ...]:
+        """The columns that the job gives the role, or else the first of `names` that is here, or none."""
+        for name in self.given.get(role, ()):
+            if name not in self.names:
+                nearest = difflib.get_close_matches(name, self.names, n=1)
+                raise RowError(
+                    f"data.columns.{role} names {name!r}, but the columns are {listing(self.names)}. "
+                    + (f"Use {nearest[0]!r}, if that is the one" if nearest else "Name one of them")
+                )
+        if role in self.given:
+            return self.given[role]
+        taken = [*taken, *(name for other in self.given.values() for name in other)]
+        return next(((name,) for name in names if name in self._usual and name not in taken), ())
+
+    def require(self, role: str, names: Sequence[str], taken: Sequence[str] = ()) -> tuple[str, ...]:
+        if found := self.find(role, names, taken):
+            return found
+        raise RowError(
+            f"the column for the {role} is missing: none of {listing(self.names)} is named like "
+            f"{listing(names, 3)}. Say which one it is with data.columns.{role}=NAME"
+        )
