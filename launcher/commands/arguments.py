@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 JobWords = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[JOB] [KEY=VALUE]...", help="A YAML or JSON job file, then overrides of its keys."),
+    typer.Argument(
+        metavar="[JOB] [KEY=VALUE]...", help="A YAML or JSON job file, then overrides of its keys."
+    ),
 ]
 ModelOption = Annotated[str | None, typer.Option("--model", help="Sets model.name: a Hub id or a folder.")]
 DataOption = Annotated[str | None, typer.Option("--data", help="Sets data.train: a file, folder or Hub id.")]

@@ -13,10 +13,13 @@ def train_command(
     model: ModelOption = None,
     data: DataOption = None,
     debug: Annotated[
-        bool, typer.Option("--debug", help="A few steps in this process, with verbose logs, in its own folder.")
+        bool,
+        typer.Option("--debug", help="A few steps in this process, with verbose logs, in its own folder."),
     ] = False,
     stop_at_step: Annotated[int | None, typer.Option(min=1, help="Save and stop after this step.")] = None,
-    restart: Annotated[bool, typer.Option("--restart", help="Delete the folder's run and begin again.")] = False,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Delete the folder's run and begin again.")
+    ] = False,
     checkpoint: Annotated[
         Path | None, typer.Option("--from", metavar="CHECKPOINT", help="Resume from this checkpoint.")
     ] = None,
@@ -27,7 +30,12 @@ def train_command(
     shardrun train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl
     shardrun train job.yaml train.epochs=3 lora.r=32
     """
-    from shardrun.launcher.training import run_training
+    from shardrun.launcher.training import debug_job, run_training
 
     job = job_from(words, model, data)
-    raise typer.Exit(run_training(job, debug=debug, stop_at_step=stop_at_step, restart=restart, start=checkpoint))
+    if debug:
+        told = any(word.startswith(("train.max_steps=", "train.epochs=")) for word in words or [])
+        job = debug_job(job, keep_length=told or stop_at_step is not None)
+    raise typer.Exit(
+        run_training(job, debug=debug, stop_at_step=stop_at_step, restart=restart, start=checkpoint)
+    )

@@ -26,7 +26,9 @@ def job_fingerprint(job: Job) -> str:
     keys = {key: value for key, value in learning_keys(job).items() if value != defaults.get(key)}
     keys |= {"task": job.task, "lora": job.lora is not None}
     for split in ("train", "eval", "test"):
-        keys[f"data.{split}"] = [source.model_dump(exclude_defaults=True) for source in getattr(job.data, split)]
+        keys[f"data.{split}"] = [
+            source.model_dump(exclude_defaults=True) for source in getattr(job.data, split)
+        ]
     return hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()
 
 

@@ -63,7 +63,9 @@ def _listed(value: Any) -> Any:
 
 
 def _named(key: str) -> Callable[[Any], Any]:
-    return lambda value: [item if isinstance(item, dict | BaseModel) else {key: item} for item in _listed(value)]
+    return lambda value: [
+        item if isinstance(item, dict | BaseModel) else {key: item} for item in _listed(value)
+    ]
 
 
 Text = Annotated[str, BeforeValidator(as_written)]
@@ -91,7 +93,9 @@ class Section(BaseModel):
     def _blank_is_default(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
+        return {
+            key: value for key, value in values.items() if value is not None or key not in cls.model_fields
+        }
 
 
 class Model(Section):

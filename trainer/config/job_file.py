@@ -72,7 +72,9 @@ def _anchor(values: dict[str, Any], base: Path) -> None:
     """Makes the paths among unchecked values absolute. Hub ids stay as they are."""
 
     def absolute(holder: Any, key: str | int, may_be_on_hub: bool) -> None:
-        text = holder[key] if isinstance(holder, list) or (isinstance(holder, dict) and key in holder) else None
+        text = (
+            holder[key] if isinstance(holder, list) or (isinstance(holder, dict) and key in holder) else None
+        )
         if not isinstance(text, str | Path) or not str(text):
             return
         text = str(text)
@@ -114,7 +116,9 @@ def _nearest_key(key: str) -> str | None:
     def score(name: str) -> float:
         other_parent, _, other_leaf = name.rpartition(".")
         alike = difflib.SequenceMatcher(None, leaf, other_leaf).ratio()
-        if leaf == "".join(word[0] for word in other_leaf.split("_")) or (len(leaf) > 3 and leaf in other_leaf):
+        if leaf == "".join(word[0] for word in other_leaf.split("_")) or (
+            len(leaf) > 3 and leaf in other_leaf
+        ):
             alike = max(alike, 0.8)
         return alike + 0.15 * (parent == other_parent)
 

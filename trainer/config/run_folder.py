@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,14 @@ from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.config.yaml_text import dump_yaml
 
 FORMAT_VERSION = 1
+
+_JOB_HEADER = "# Written by shardrun: the job of this run, with its defaults filled in.\n"
+# All that a run writes, but for its logs and locks.
+_CONTENTS = (
+    "job.yaml", "plan.json", "accelerate.yaml", "deepspeed.json", "job.sbatch", "status.json", "metrics.jsonl",
+    "fallback.json", "trackers.json", "report.html", "checkpoints", "final", "tensorboard",
+    "eval_results.json", "test_results.json", "eval_predictions.jsonl", "test_predictions.jsonl",
+)  # fmt: skip
 
 
 def write_text(path: Path, text: str) -> None:
@@ -62,7 +71,9 @@ class RunFolder:
         """A folder that must already hold a run."""
         run = cls(Path(path).expanduser().absolute())
         if not run.job_file.is_file():
-            raise UserError(f"{path} is not a run folder: it has no job.yaml. Give the job's `output` folder.")
+            raise UserError(
+                f"{path} is not a run folder: it has no job.yaml. Give the job's `output` folder."
+            )
         return run
 
     @property
@@ -118,12 +129,31 @@ class RunFolder:
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"
 
+    def check_is_ours(self) -> None:
+        """A run may share a folder with other files, as long as it would overwrite none of them."""
+        if self.path.is_file():
+            raise UserError(f"output: {self.path} is a file. Give a folder.")
+        written = self.job_file.is_file() and self.job_file.read_bytes().startswith(_JOB_HEADER.encode())
+        if written or "format" in self.read_status():
+            return
+        for name in _CONTENTS:
+            if (self.path / name).exists():
+                raise UserError(
+                    f"output: a run would overwrite {self.path / name}. Set `output` to a new folder."
+                )
+
+    def clear(self) -> None:
+        """Deletes the run, and nothing else in its folder."""
+        # The job goes last: it is what marks the rest as ours, should this be cut short.
+        for path in [self.logs, *(self.path / name for name in reversed(_CONTENTS))]:
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+
     def read_job(self) -> Job:
         """The folder may have been moved since the job was written."""
         return load_job(self.job_file, {"output": str(self.path)})
 
     def write_job(self, job: Job) -> None:
-        write_text(self.job_file, dump_yaml(job.to_dict()))
+        write_text(self.job_file, _JOB_HEADER + dump_yaml(job.to_dict()))
 
     def read_plan(self) -> Plan | None:
         try:
@@ -159,5 +189,7 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Forgets the steps and scores after `step`, which a resumed run is about to do again."""
-        kept = [e for e in self.events() if e["event"] not in ("step", "eval") or (step and e["step"] <= step)]
+        kept = [
+            e for e in self.events() if e["event"] not in ("step", "eval") or (step and e["step"] <= step)
+        ]
         write_text(self.metrics_file, "".join(to_json(event) + "\n" for event in kept))

@@ -1,0 +1,96 @@
+"""The files that start a run, and the command that uses them."""
+
+import shutil
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from shardrun.ds_configs import preset
+from shardrun.trainer.config.deepspeed_file import completed_config
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.config.run_folder import RunFolder, write_json, write_text
+from shardrun.trainer.config.yaml_text import dump_yaml, read_mapping
+
+_LOOPBACK = "127.0.0.1"
+_MULTI_NODE_PORT = 29500
+
+
+def accelerate_config(plan: Plan, deepspeed_file: Path, main_address: str, port: int) -> dict[str, Any]:
+    config: dict[str, Any] = {
+        "compute_environment": "LOCAL_MACHINE",
+        # CPU ranks too: with MULTI_CPU, Accelerate would start one job for each.
+        "distributed_type": "MULTI_GPU" if plan.world_size > 1 else "NO",
+        "mixed_precision": plan.precision.replace("fp32", "no"),
+        "num_machines": plan.nodes,
+        "num_processes": plan.world_size,
+        "machine_rank": 0,
+        "main_process_ip": main_address,
+        "main_process_port": port,
+        "rdzv_backend": "static",
+        "same_network": True,
+        "use_cpu": False,
+    }
+    if plan.backend == "fsdp":
+        config["distributed_type"] = "FSDP"
+        config["fsdp_config"] = {
+            "fsdp_version": 2,
+            "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+            "fsdp_reshard_after_forward": True,
+            "fsdp_offload_params": plan.offload != "none",
+        }
+    elif plan.backend.startswith("zero"):
+        config["distributed_type"] = "DEEPSPEED"
+        del config["mixed_precision"]  # Accelerate wants it in DeepSpeed's file alone.
+        config["deepspeed_config"] = {
+            "deepspeed_config_file": str(deepspeed_file),
+            "deepspeed_multinode_launcher": "standard",
+            "zero3_init_flag": False,
+        }
+    return config
+
+
+def deepspeed_config(job: Job, plan: Plan) -> dict[str, Any]:
+    own = job.execution.deepspeed_config
+    return completed_config(read_mapping(Path(own)) if own else preset(plan.backend, plan.offload), job, plan)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((_LOOPBACK, 0))
+        return probe.getsockname()[1]
+
+
+def write_run_files(run: RunFolder, job: Job, plan: Plan, main_address: str | None = None) -> None:
+    run.write_job(job)
+    run.write_plan(plan)
+    port = _free_port() if plan.nodes == 1 else _MULTI_NODE_PORT
+    config = accelerate_config(plan, run.deepspeed_file, main_address or _LOOPBACK, port)
+    write_text(run.accelerate_file, dump_yaml(config))
+    if plan.backend.startswith("zero"):
+        write_json(run.deepspeed_file, deepspeed_config(job, plan))
+    else:
+        run.deepspeed_file.unlink(missing_ok=True)
+
+
+def accelerate_program() -> list[str]:
+    """The one installed beside this Python, by its bare name where the shell would find the same."""
+    beside = Path(sys.executable).with_name("accelerate")
+    if not beside.exists():
+        return [sys.executable, "-m", "accelerate.commands.accelerate_cli"]
+    return ["accelerate" if shutil.which("accelerate") == str(beside) else str(beside)]
+
+
+def launch_command(
+    run: RunFolder,
+    plan: Plan,
+    machine_rank: int | str | None = None,
+    main_address: str | None = None,
+    port: int | str | None = None,
+) -> list[str]:
+    command = [*accelerate_program(), "launch", "--config_file", str(run.accelerate_file)]
+    options = {"--machine_rank": machine_rank, "--main_process_ip": main_address, "--main_process_port": port}
+    for flag, value in options.items():
+        command += [] if value is None else [flag, str(value)]
+    return [*command, "-m", "shardrun.trainer", str(run.job_file)]

@@ -1,0 +1,17 @@
+"""The user's own DeepSpeed file, as the launcher sees it."""
+
+from pathlib import Path
+
+from shardrun.trainer.config.deepspeed_file import check_agreement, decided_by, pinned
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.yaml_text import read_mapping
+
+
+def pins_from_deepspeed_config(job: Job) -> Job:
+    """The job with the backend, offload and precision that its file asks for."""
+    file = job.execution.deepspeed_config
+    if file is None:
+        return job
+    config = read_mapping(Path(file))
+    check_agreement(config, job, file)
+    return pinned(job, decided_by(config, file), file)

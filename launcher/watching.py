@@ -1,0 +1,82 @@
+"""Looking at a run from outside, and asking it to stop."""
+
+import sys
+import time
+from typing import Any
+
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.locks import is_locked
+from shardrun.trainer.config.run_folder import RunFolder
+from shardrun.trainer.config.units import format_duration, format_size
+
+Status = dict[str, Any]
+
+_POLL_SECONDS = 0.5
+_LIVE = ("queued", "running")
+
+
+def current_status(run: RunFolder) -> Status:
+    """The status file, corrected where the run that wrote it is no longer there."""
+    alive = is_locked(run, "launcher") or is_locked(run, "ranks")
+    status = {"state": "stopped", "step": 0, "total_steps": None, "backend": None, "world_size": None}
+    status |= run.read_status()
+    if status["state"] == "running" and not alive:
+        error = "Its processes are gone: they were killed, or the machine went down. Run it again to resume."
+        status |= {"state": "failed", "error": error}
+    return status
+
+
+def describe_status(run: RunFolder, status: Status) -> str:
+    stage = f" ({status['stage']})" if status["state"] == "running" and status.get("stage") else ""
+    lines = [
+        f"{run.path.name}: {status['state']}{stage}, step {status['step']} of {status['total_steps'] or '?'}"
+    ]
+    if status["backend"]:
+        lines.append(
+            f"  {status['backend']} on {status['world_size']} rank{'s' * (status['world_size'] > 1)}"
+        )
+    events = run.events()
+    if recent := [event for event in events if event["event"] == "step"][-20:]:
+        seconds = sum(event["seconds"] for event in recent)
+        loss = "not finite" if recent[-1]["loss"] is None else f"{recent[-1]['loss']:.4f}"
+        speed = sum(event["tokens"] for event in recent) / seconds
+        line = f"  loss {loss}, {speed:,.0f} tokens/s, memory {format_size(recent[-1]['peak_memory'])}"
+        if status["state"] == "running":
+            line += (
+                f", {format_duration((status['total_steps'] - status['step']) * seconds / len(recent))} left"
+            )
+        lines.append(line)
+    for event in [event for event in events if event["event"] == "eval"][-1:]:
+        hidden = ("event", "step", "time", "examples")
+        scores = (
+            f"{name} {value:.4g}" for name, value in event.items() if name not in hidden and value is not None
+        )
+        lines.append(f"  eval at step {event['step']}: {', '.join(scores)}")
+    if status["state"] == "failed" and status.get("error"):
+        lines.append(f"error: {status['error']}")
+    return "\n".join(lines)
+
+
+def print_log(run: RunFolder, rank: int, follow: bool) -> None:
+    file, position = run.rank_log(rank), 0
+    while True:
+        live = follow and current_status(run)["state"] in _LIVE
+        if file.exists():
+            with file.open("rb") as log:
+                log.seek(position)
+                sys.stdout.buffer.write(log.read())
+                position = log.tell()
+            sys.stdout.flush()
+        elif not live:
+            raise UserError(f"{file} does not exist: rank {rank} has not started. See `shardrun status`.")
+        if not live:
+            return
+        time.sleep(_POLL_SECONDS)
+
+
+def stop_run(run: RunFolder, wait: bool) -> Status:
+    if current_status(run)["state"] == "running":
+        run.stop_file.touch()
+    while wait and current_status(run)["state"] == "running":
+        time.sleep(_POLL_SECONDS)
+    return current_status(run)

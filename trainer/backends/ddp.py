@@ -1,0 +1,53 @@
+"""A whole copy of the model on each rank, with gradients reduced once a step."""
+
+import time
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from shardrun.trainer.backends.single import Single
+
+
+class Ddp(Single):
+    def _wrap(self, blocks: Iterable[nn.Module]) -> None:
+        super()._wrap(blocks)
+        # A model may have parts that text never reaches, such as a vision tower.
+        options = DistributedDataParallelKwargs(
+            broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=True
+        )
+        # Autocast and loss scaling are the backend's own, so that an overflowed step can be done again.
+        accelerator = Accelerator(mixed_precision="no", device_placement=False, kwargs_handlers=[options])
+        self.wrapped = accelerator.prepare_model(self.wrapped)
+        if not isinstance(self.wrapped, nn.parallel.DistributedDataParallel):
+            raise RuntimeError(f"Accelerate did not set up DDP, but {accelerator.distributed_type}.")
+        self._own_work_ended: float | None = None
+        self.wrapped.register_comm_hook(None, self._reduce)
+
+    def _reduce(self, state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        self._own_work_ended = time.perf_counter()
+        return allreduce_hook(state, bucket)
+
+    def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if last else self.wrapped.no_sync()
+
+    def _backward(self, loss: Tensor) -> None:
+        self._own_work_ended = None
+        super()._backward(loss)
+        if self._own_work_ended is not None:
+            self.waited_seconds += time.perf_counter() - self._own_work_ended
+
+    def discard_gradients(self) -> None:
+        # The gradients are views of DDP's buckets. Dropping them would make a second copy next step.
+        self._optimizer.zero_grad(set_to_none=False)
+
+    def _inference_root(self) -> Any:
+        return self.wrapped.module
+
+
+BACKEND = Ddp

@@ -1,0 +1,96 @@
+"""One process. The other backends that step a torch optimizer themselves build on it."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardrun.trainer.backends.base import WEIGHT, Backend
+from shardrun.trainer.backends.loss_scale import LossScale
+from shardrun.trainer.optimizers import build_optimizer
+
+
+class Single(Backend):
+    def prepare(self, blocks: Iterable[nn.Module]) -> None:
+        self._wrap(blocks)
+        self._parameters = self._trained()
+        self._optimizer = build_optimizer(self.job, self._parameters, self.shapes, fused=True)
+        self._scale = LossScale(self.plan.precision == "fp16")
+
+    def _wrap(self, blocks: Iterable[nn.Module]) -> None:
+        for _ in blocks:
+            pass
+
+    def _backward(self, loss: Tensor) -> None:
+        (loss * self._scale.value).backward()
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
+
+    def _norm(self, gradients: list[Tensor]) -> float:
+        return float(torch.nn.utils.get_total_norm(gradients))
+
+    def update(self, learning_rate: float) -> float:
+        gradients = self._gradients()
+        norm = self._norm(gradients) / self._scale.value
+        if math.isfinite(norm):
+            limit = self.job.train.max_grad_norm or math.inf
+            factor = min(1.0, limit / (norm + 1e-6)) / self._scale.value
+            if factor != 1.0:
+                torch._foreach_mul_(gradients, factor)
+            for group in self._optimizer.param_groups:
+                group["lr"] = learning_rate
+            self._optimizer.step()
+            self.updates += 1
+            self._scale.after_update(self.updates)
+        else:
+            self._scale.after_overflow()
+        self.discard_gradients()
+        return norm
+
+    def discard_gradients(self) -> None:
+        self._optimizer.zero_grad()  # Unlike the model, it need not walk every module.
+
+    def state(self) -> Iterator[tuple[str, str]]:
+        for name, parameter in self._parameters.items():
+            yield name, WEIGHT
+            for key, value in sorted(self._optimizer.state.get(parameter, {}).items()):
+                if key != "step" and isinstance(value, Tensor):
+                    yield name, key
+
+    def read(self, name: str, key: str) -> Tensor:
+        parameter = self._parameters[name]
+        return (parameter if key == WEIGHT else self._optimizer.state[parameter][key]).detach()
+
+    def _like(self, parameter: Any, values: Tensor) -> Tensor:
+        return values.to(parameter.device, copy=True)
+
+    @torch.no_grad()
+    def write(self, name: str, key: str, values: Tensor) -> None:
+        parameter = self._parameters[name]
+        if key == WEIGHT:
+            parameter.copy_(self._like(parameter, values))
+            return
+        state = self._optimizer.state[parameter]
+        state[key] = self._like(parameter, values)
+        counts_in_tensor = isinstance(self._optimizer, torch.optim.AdamW)
+        state["step"] = (
+            torch.tensor(float(self.updates), device=parameter.device) if counts_in_tensor else self.updates
+        )
+
+    def reset_optimizer(self, updates: int) -> None:
+        self._optimizer.state.clear()
+        self.updates = updates
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scale.value
+
+    def set_loss_scale(self, scale: float) -> None:
+        if self._scale.enabled:
+            self._scale.value = scale
+
+
+BACKEND = Single

@@ -1,0 +1,73 @@
+"""Measuring this rank's memory, and holding it to the job's limits."""
+
+import ctypes
+import gc
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.config.units import format_size
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    )
+
+
+def release_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+class MemoryWatch:
+    def __init__(self, device: torch.device, plan: Plan) -> None:
+        self._device, self._process, self._mps_peak = device, psutil.Process(), 0
+        self._resident_limit = plan.memory_limit if device.type == "cpu" else None
+        self._private_limit = plan.host_memory_limit and plan.host_memory_limit // plan.processes_per_node
+        if plan.memory_limit and device.type == "cuda":
+            # torch caps only its own allocator, so the context's and the libraries' part comes off first.
+            free, total = torch.cuda.mem_get_info(device)
+            outside = min(total - free - torch.cuda.memory_reserved(device), 2**30)
+            torch.cuda.set_per_process_memory_fraction(max(plan.memory_limit - outside, 1) / total, device)
+        elif plan.memory_limit and device.type == "mps":
+            torch.mps.set_per_process_memory_fraction(plan.memory_limit / torch.mps.recommended_max_memory())
+
+    def _excess(self) -> str | None:
+        usage = self._process.memory_info()
+        if self._resident_limit and usage.rss > self._resident_limit:
+            return f"{format_size(usage.rss)} is resident, above execution.memory_limit"
+        private = usage.rss - getattr(usage, "shared", 0)
+        if self._private_limit and private > self._private_limit:
+            return f"this rank holds {format_size(private)}, above its share of execution.host_memory_limit"
+        return None
+
+    def check(self, *_: Any) -> None:
+        """Host memory has no allocator to refuse a request, so this looks between layers."""
+        if self._device.type == "mps":
+            self._mps_peak = max(self._mps_peak, torch.mps.driver_allocated_memory())
+        if (self._resident_limit or self._private_limit) and self._excess():
+            release_memory()
+            if excess := self._excess():
+                raise torch.OutOfMemoryError(f"Out of memory: {excess}.")
+
+    def peak_bytes(self) -> int:
+        """The most since this start."""
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_reserved(self._device)
+        if self._device.type == "mps":
+            return self._mps_peak
+        if sys.platform == "linux":
+            # Unlike getrusage, this does not carry over the peak of the process that started us.
+            status = Path("/proc/self/status").read_text()
+            return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
