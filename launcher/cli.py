@@ -11,9 +11,13 @@ from shardrun.trainer.config.errors import Exit, UserError
 # Each command, in the order of --help, and its module under `commands`.
 COMMANDS = {
     "train": "training",
+    "plan": "planning",
+    "data": "data",
     "status": "runs",
     "logs": "runs",
     "stop": "runs",
+    "hardware": "planning",
+    "doctor": "planning",
 }
 
 HELP = """Fine-tune a Hugging Face model on the hardware at hand.

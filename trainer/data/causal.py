@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import TYPE_CHECKING, Any
 
 from shardrun.trainer.config.errors import UserError
@@ -130,8 +129,12 @@ class CausalEncoding(Encoding):
         """The text's tokens, and the spans as ranges of them."""
         if self._backend is None:
             ids = self._ids(text)
-            shared = {at: os.path.commonprefix([self._ids(text[:at]), ids]) for span in spans for at in span}  # type: ignore[list-item]
-            return ids, [(len(shared[start]), len(shared[end])) for start, end in spans]
+
+            def shared(at: int) -> int:
+                pairs = zip(self._ids(text[:at]), ids, strict=False)
+                return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+            return ids, [(shared(start), shared(end)) for start, end in spans]
         tokens = self._tokenize(text)
         ids, ends = tokens.ids, [end for _, end in tokens.offsets]
         straddled = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
@@ -39,6 +39,22 @@ class Shape(Protocol):
 
     def read(self, row: dict[str, Any]) -> Any:
         """The record that `Encoding.encode` takes. Raises `RowError` or `SetAside`."""
+
+
+Roles = Mapping[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class ColumnShape:
+    """The `Shape` of a task whose rows differ only in the names of their columns."""
+
+    kind: str
+    columns: Roles
+    reader: Callable[[dict[str, Any], Roles], Any]
+    notice: str | None = None
+
+    def read(self, row: dict[str, Any]) -> Any:
+        return self.reader(row, self.columns)
 
 
 @dataclass(frozen=True)

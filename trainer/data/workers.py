@@ -138,6 +138,8 @@ def encode_rows(encoding: Encoding, label_ids: Mapping[str, int], items: Iterabl
     if not workers or len(first) <= _FEW_CHUNKS:
         yield from (_encode_chunk(encoding, label_ids, chunk) for chunk in chunks)
         return
+    # Unless this is set, each forked worker warns that the tokenizer's own threads are off.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (encoding, label_ids, os.getpid()))
     pending: deque[Future[Result]] = deque()

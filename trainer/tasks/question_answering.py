@@ -1,0 +1,196 @@
+"""The span of a context that answers a question, or none."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardrun.trainer.data.columns import Columns
+from shardrun.trainer.data.encoding import ColumnShape, Encoded, EncodedRow, Encoding, Roles
+from shardrun.trainer.data.examples import IGNORED, Example, PreparedData
+from shardrun.trainer.data.rows import RowError, SetAside, as_text, cell, joined_text, keyed, structured
+from shardrun.trainer.data.windows import Framed, frame, window_overlap
+from shardrun.trainer.tasks.base import Batch, Losses
+from shardrun.trainer.tasks.padded import PaddedTask, summed_cross_entropy, without_labels
+
+_QUESTIONS = ("question", "query")
+_CONTEXTS = ("context", "passage", "paragraph", "document", "text")
+_ANSWERS = ("answers", "answer", "answer_text")
+_REPAIRED = "the answer's offset was wrong, and the nearest match in the context is used"
+_NOT_FOUND = "the answer is not in the context"
+
+
+class _Record(NamedTuple):
+    question: str
+    context: str
+    answers: list[tuple[str, int | None]]
+    """Each with its offset, if the row gives one. An unanswerable question has none."""
+
+
+def _offset(value: Any) -> int | None:
+    text = as_text(value, "answer_start").strip()
+    if text and not re.fullmatch(r"-?\d+(\.0*)?", text):
+        raise RowError(f"answer_start should be a whole number, not {text[:20]!r}. Fix or remove it")
+    return int(text.partition(".")[0]) if text else None
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _answers(value: Any, start: Any) -> list[tuple[str, int | None]]:
+    found = []
+    for item in _listed(value):
+        texts, starts = item, start
+        if isinstance(item, dict):
+            fields = keyed(item)
+            texts, starts = cell(fields, "text"), fields.get("answer_start", fields.get("start"))
+        offsets = [*_listed(starts), *[None] * len(_listed(texts))]
+        found += [
+            (as_text(text, "an answer"), _offset(at))
+            for text, at in zip(_listed(texts), offsets, strict=False)
+        ]
+    return [(text, at) for text, at in found if text.strip()]
+
+
+def _read(row: dict[str, Any], columns: Roles) -> _Record:
+    question, context = joined_text(row, columns["question"]).strip(), joined_text(row, columns["context"])
+    if not question or not context:
+        raise SetAside(f"the {'context' if question else 'question'} is empty")
+    if str(row.get("is_impossible")).strip().lower() in ("true", "1"):
+        return _Record(question, context, [])
+    value = cell(row, columns["answers"][0])
+    # An answer such as `[1]` may be the context's own words rather than a list.
+    value = value if isinstance(value, str) and value in context else structured(value)
+    return _Record(question, context, _answers(value, row.get("answer_start")))
+
+
+def _locate(context: str, text: str, stated: int | None) -> tuple[int, int, bool] | None:
+    """The answer's characters, without spaces at its ends, and whether the stated offset was wrong."""
+    if stated is not None and stated >= 0 and context.startswith(text, stated):
+        start = stated + len(text) - len(text.lstrip())
+        return start, start + len(text.strip()), False
+    words = r"\s+".join(map(re.escape, text.split()))
+    for pattern in (rf"(?<!\w){words}(?!\w)", words, f"(?i){words}"):
+        if matches := list(re.finditer(pattern, context)):
+            nearest = min(matches, key=lambda match: abs(match.start() - (stated or 0)))
+            return nearest.start(), nearest.end(), stated is not None
+    return None
+
+
+class QuestionEncoding(Encoding):
+    known_columns = frozenset((*_QUESTIONS, *_CONTEXTS, *_ANSWERS))
+
+    def shape(self, columns: Columns) -> ColumnShape:
+        columns.only(("question", "context", "answers"), self.job.task)
+        window_overlap(self)
+        names = {"question": _QUESTIONS, "context": _CONTEXTS, "answers": _ANSWERS}
+        return ColumnShape("questions", {role: columns.require(role, names[role]) for role in names}, _read)
+
+    def _frame(self, question: str, context: str) -> tuple[Framed, bool]:
+        """A question takes at most half of a window. Also returns whether it was cut."""
+        most = max(1, (self.max_length - self.tokenizer.num_special_tokens_to_add(pair=True)) // 2)
+        framed = frame(self.tokenizer, context, question)
+        extra = framed.frame_length - self.tokenizer.num_special_tokens_to_add(pair=True) - most
+        if extra <= 0 or len(framed.input_ids) <= self.max_length:
+            return framed, False
+        return frame(
+            self.tokenizer, context, question[: frame(self.tokenizer, question).offsets[most][0]].rstrip()
+        ), True
+
+    def _starts(self, framed: Framed) -> list[int]:
+        room = self.max_length - framed.frame_length
+        overlap = window_overlap(self)
+        overlap = overlap if overlap < room else room // 2
+        return list(range(0, max(1, len(framed.offsets) - overlap), room - overlap))
+
+    def _window(self, framed: Framed, start: int, context: str) -> Encoded:
+        stop = min(start + self.max_length - framed.frame_length, len(framed.offsets))
+        ids, types = framed.window(start, stop)
+        offsets: list[Any] = [None] * len(ids)
+        offsets[framed.first : framed.first + stop - start] = framed.offsets[start:stop]
+        cls = self.tokenizer.cls_token_id
+        details = {
+            "context": context,
+            "offsets": offsets,
+            "null_position": ids.index(cls) if cls in ids else 0,
+        }
+        return Encoded(ids, [IGNORED, IGNORED], 0, types, details)
+
+    def encode_input(self, question: str, context: str) -> list[Encoded]:
+        """Windows without labels. `details["offsets"]` has the context's characters for each of its tokens."""
+        framed, _ = self._frame(question.strip(), context)
+        return [self._window(framed, start, context) for start in self._starts(framed)]
+
+    def encode(self, record: _Record, label_ids: Mapping[str, int], scored: bool) -> EncodedRow:
+        framed, cut = self._frame(record.question, record.context)
+        room, starts = self.max_length - framed.frame_length, self._starts(framed)
+        places = (_locate(record.context, text, at) for text, at in record.answers)
+        first_character, end_character, repaired = next(filter(None, places), (0, 0, False))
+        covered = [
+            at for at, (a, b) in enumerate(framed.offsets) if a < end_character and b > first_character
+        ]
+        lost = bool(record.answers) and not covered
+        if lost and not scored:
+            raise SetAside(_NOT_FOUND)
+        if (
+            covered
+            and not scored
+            and not any(start <= covered[0] and covered[-1] < start + room for start in starts)
+        ):
+            if covered[-1] - covered[0] >= room:
+                raise SetAside("the answer is longer than a window")
+            # An answer longer than the overlap can fall between two windows, so it gets one of its own.
+            starts = sorted([*starts, max(0, (covered[0] + covered[-1] + 2 - room) // 2)])
+        examples = []
+        for start in starts:
+            window = self._window(framed, start, record.context)
+            labels = [IGNORED if lost else window.details["null_position"]] * 2
+            if covered and start <= covered[0] and covered[-1] < start + room:
+                labels = [framed.first + covered[0] - start, framed.first + covered[-1] - start]
+            details = {
+                **window.details,
+                "question": record.question,
+                "answers": [text for text, _ in record.answers],
+            }
+            examples.append(replace(window, labels=labels, label_count=int(not lost), details=details))
+        return EncodedRow(examples, cut, [_REPAIRED] * repaired + [_NOT_FOUND] * lost)
+
+
+class QuestionAnswering(PaddedTask):
+    auto_class = "AutoModelForQuestionAnswering"
+    peft_type = "QUESTION_ANS"
+
+    def encoding(self) -> QuestionEncoding:
+        return QuestionEncoding(self.job, self.vocabulary, self.config)
+
+    def configure(self, data: PreparedData) -> None:
+        super().configure(data)
+        self.config.num_labels = 2
+
+    def label_count(self, example: Example) -> int:
+        return int(example.labels[0] != IGNORED)
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        inputs = self.model_inputs(examples)
+        inputs["labels"] = torch.from_numpy(np.stack([example.labels for example in examples]))
+        return Batch(inputs, inputs["input_ids"].numel())
+
+    def span_logits(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+        """By example, start or end, and position. Padding gets no share, or the batch would change the loss."""
+        output = model(**without_labels(inputs))
+        logits = torch.stack([output.start_logits, output.end_logits], dim=1).float()
+        return logits.masked_fill(inputs["attention_mask"][:, None] == 0, -torch.inf)
+
+    def loss(self, model: Any, inputs: dict[str, Any]) -> Losses:
+        both = summed_cross_entropy(self.span_logits(model, inputs), inputs["labels"])
+        return Losses(both.total / 2, both.per_example / 2)
+
+    def blank_example(self) -> Example:
+        return Example(self.blank_tokens(), np.zeros(2, np.int64))
+
+
+TASK = QuestionAnswering

@@ -1,0 +1,150 @@
+"""A tag for each word, such as named entities in IOB form."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardrun.trainer.data.classes import ClassEncoding, written_label
+from shardrun.trainer.data.columns import Columns
+from shardrun.trainer.data.encoding import ColumnShape, Encoded, EncodedRow, Roles
+from shardrun.trainer.data.examples import IGNORED, Example
+from shardrun.trainer.data.rows import RowError, SetAside, as_text, cell, structured
+from shardrun.trainer.data.windows import Framed, frame, window_overlap
+from shardrun.trainer.tasks.base import Batch, Losses
+from shardrun.trainer.tasks.padded import PaddedTask, summed_cross_entropy, without_labels
+
+_TOKENS = ("tokens", "words", "sentence", "text")
+_TAGS = ("ner_tags", "tags", "labels", "ner", "label", "pos_tags", "upos")
+_NUMBERED = "the tags are numbers. Entity scores need their names, in order, as data.labels."
+
+
+class _Record(NamedTuple):
+    words: list[str]
+    tags: list[str]
+
+
+def _items(row: dict[str, Any], column: str) -> list[Any]:
+    value = structured(cell(row, column))
+    return value if isinstance(value, list) else as_text(value, repr(column)).split()
+
+
+def _read(row: dict[str, Any], columns: Roles) -> _Record:
+    words = [as_text(word, "a token") for word in _items(row, columns["tokens"][0])]
+    tags = [written_label(tag, columns["tags"][0]) for tag in _items(row, columns["tags"][0])]
+    if len(words) != len(tags) or not all(tags):
+        raise RowError(
+            f"there are {len(words)} tokens and {sum(map(bool, tags))} tags. Give one tag for each token"
+        )
+    if not words:
+        raise SetAside("the sentence is empty")
+    return _Record(words, tags)
+
+
+def as_iob2(tags: Sequence[str]) -> list[str]:
+    """IOB1 starts an entity with `I-`, unless one of its type comes just before."""
+    before = ["O", *tags]
+    return [
+        f"B{tag[1:]}" if tag.startswith("I-") and previous not in (tag, f"B{tag[1:]}") else tag
+        for previous, tag in zip(before, tags, strict=False)
+    ]
+
+
+class TaggingEncoding(ClassEncoding):
+    known_columns = frozenset((*_TOKENS, *_TAGS))
+    plain_text = "conll"
+
+    def shape(self, columns: Columns) -> ColumnShape:
+        columns.only(("tokens", "tags"), self.job.task)
+        window_overlap(self)
+        roles = {"tokens": columns.require("tokens", _TOKENS), "tags": columns.require("tags", _TAGS)}
+        first = structured(columns.rows[0].get(roles["tags"][0]))
+        numbered = isinstance(first, list) and any(str(tag).isdigit() for tag in first)
+        named = self.job.data.labels or self._model_labels()
+        return ColumnShape("tagged words", roles, _read, _NUMBERED if numbered and not named else None)
+
+    def labels_of(self, record: _Record) -> list[str]:
+        return record.tags if self.job.data.labels else as_iob2(record.tags)
+
+    def order(self, name: str) -> tuple[Any, ...]:
+        return (-1,) if name == "O" else (2, name[2:], name) if name[1:2] == "-" else super().order(name)
+
+    def _frame(self, words: Sequence[str]) -> tuple[Framed, dict[int, int]]:
+        """The sentence's tokens, and the first token of each word that has any."""
+        # Joined by spaces, the words get the tokens that they have in running text.
+        framed = frame(self.tokenizer, " ".join(words))
+        limits = list(accumulate(len(word) + 1 for word in words))
+        firsts: dict[int, int] = {}
+        for position, (_, end) in enumerate(framed.offsets):
+            firsts.setdefault(bisect_right(limits, end), position)
+        return framed, firsts
+
+    def encode_input(self, words: Sequence[str]) -> list[Encoded]:
+        """Windows without labels. In `details["word_ids"]`, each word is at the one token that predicts it."""
+        filler = self.tokenizer.unk_token or "?"
+        words = [word.strip() or filler for word in words]
+        try:
+            framed, firsts = self._frame(words)
+        except SetAside:
+            firsts = {}
+        if len(firsts) < len(words):
+            # The tokenizer drops some words whole, such as a zero-width space. Each still needs a tag.
+            framed, firsts = self._frame([word if at in firsts else filler for at, word in enumerate(words)])
+        starts, total = list(firsts.values()), len(framed.offsets)
+        room = self.max_length - framed.frame_length
+        overlap = min(window_overlap(self), room - 1)
+        windows, start, owned = [], 0, 0
+        while owned < len(starts):
+            stop = min(start + room, total)
+            # Of the words that two windows share, each goes to the one in which it has more context.
+            limit = len(starts) if stop == total else max(owned + 1, bisect_left(starts, stop - overlap // 2))
+            ids, types = framed.window(start, stop)
+            word_ids: list[int | None] = [None] * len(ids)
+            for word in range(owned, limit):
+                word_ids[framed.first + starts[word] - start] = word
+            windows.append(Encoded(ids, [IGNORED] * len(ids), 0, types, {"word_ids": word_ids}))
+            owned = limit
+            if owned < len(starts):
+                start = starts[min(owned, bisect_left(starts, max(stop - overlap, starts[owned] - room + 1)))]
+        return windows
+
+    def encode(self, record: _Record, label_ids: Mapping[str, int], scored: bool) -> EncodedRow:
+        written = [self.label_name(tag, label_ids) for tag in record.tags]
+        tags = as_iob2(written)
+        # A list of labels with no `B-` tags means that entities are marked by `I-` alone.
+        trained = [tag if tag in label_ids else old for tag, old in zip(tags, written, strict=True)]
+        ids = [self.label_id(tag, label_ids, scored) for tag in trained]
+        examples = []
+        for window in self.encode_input(record.words):
+            labels = [IGNORED if word is None else ids[word] for word in window.details["word_ids"]]
+            details = {**window.details, "words": record.words, "tags": tags}
+            count = len(labels) - labels.count(IGNORED)
+            examples.append(replace(window, labels=labels, label_count=count, details=details))
+        return EncodedRow(
+            examples, notes=["an entity starts with I-, as in IOB1, and is read as B-"] * (trained != written)
+        )
+
+
+class TokenClassification(PaddedTask):
+    auto_class = "AutoModelForTokenClassification"
+    peft_type = "TOKEN_CLS"
+
+    def encoding(self) -> TaggingEncoding:
+        return TaggingEncoding(self.job, self.vocabulary, self.config)
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        inputs = self.model_inputs(examples)
+        inputs["labels"] = self.padded([example.labels for example in examples], IGNORED)
+        return Batch(inputs, inputs["input_ids"].numel())
+
+    def loss(self, model: Any, inputs: dict[str, Any]) -> Losses:
+        return summed_cross_entropy(model(**without_labels(inputs)).logits, inputs["labels"])
+
+    def blank_example(self) -> Example:
+        return Example(self.blank_tokens(), np.zeros_like(self.blank_tokens()))
+
+
+TASK = TokenClassification
