@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support.tiny import make_model
+from support.tiny import make_model, write_chats
 
 
 def pytest_runtest_setup(item):
@@ -36,3 +36,9 @@ def test_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set SHARDRUN_TEST_DATA to the folder of public data")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    """Eleven uneven chats: in batches of five, an epoch ends on a batch of one."""
+    return write_chats(tmp_path_factory.mktemp("chats") / "chats.jsonl", rows=11)

@@ -11,6 +11,7 @@ import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 from deepspeed import utils as fragments
 from torch import Tensor, nn
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from shardrun.trainer.backends.base import WEIGHT, Backend
 from shardrun.trainer.config.deepspeed_file import completed_config, launched_config
@@ -52,6 +53,8 @@ class Zero(Backend):
         self.wrapped, _ = accelerator.prepare(self.wrapped, optimizer)
         if not isinstance(self.wrapped, deepspeed.DeepSpeedEngine):
             raise RuntimeError(f"Accelerate did not set up DeepSpeed, but {accelerator.distributed_type}.")
+        # Accelerate told transformers of stage 3, which would make the export's loading a collective.
+        unset_hf_deepspeed_config()
         self._inner = self.wrapped.optimizer.optimizer
         if not self._stage_3:
             self._create_moments()
