@@ -6,6 +6,7 @@ import os
 import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,30 @@ def load_job(
         set_dotted(values, key, value)
     _anchor(values, Path.cwd())
     try:
-        job = Job.model_validate(values)
+        job = _validated(values)
     except ValidationError as error:
         origin = f"{file}: " if isinstance(file, str | Path) else ""
         raise UserError("\n".join(origin + line for line in _problems(error)[:5])) from None
     output = job.output or str(Path.cwd() / "runs" / f"train_{job.task}_{job_fingerprint(job)[:8]}")
     return job.updated({"output": output, "name": job.name or Path(output).name})
+
+
+def _validated(values: dict[str, Any]) -> Job:
+    """A choice such as `schedule: Linear` may be in any letter case, with spaces around it."""
+    try:
+        return Job.model_validate(values)
+    except ValidationError as error:
+        for problem in error.errors():
+            if problem["type"] in ("literal_error", "value_error") and isinstance(problem["input"], str):
+                # A single value that stands for a list has an index in its place, and none among the values.
+                with suppress(LookupError, TypeError):
+                    holder: Any = values
+                    for key in problem["loc"]:
+                        if isinstance(holder[key], str):
+                            holder[key] = holder[key].strip().lower()
+                            break
+                        holder = holder[key]
+    return Job.model_validate(values)
 
 
 def _parsed(overrides: Overrides) -> Iterator[tuple[str, Any]]:

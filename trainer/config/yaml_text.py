@@ -80,14 +80,28 @@ def read_mapping(path: Path) -> dict[str, Any]:
         text = raw.decode(encoding)
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
+    text = _as_meant(text)
     try:
-        values = json.loads(text, object_pairs_hook=_without_repeats)
+        values = json.loads(re.sub(r"(?m)^\s*//.*", "", text), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError):
         values = parse_yaml(text, str(path))
     if not isinstance(values, dict):
         found = "is empty" if values is None else "does not hold keys"
         raise UserError(f"{path} {found}. It should have lines such as `key: value`.")
     return values
+
+
+def _as_meant(text: str) -> str:
+    """Undoes what copying from a page or a chat does to a file's layout. Values are left as they are."""
+    if fenced := re.fullmatch(r"(\s*)```\w*(\r?\n.*\n)```\s*", text, re.DOTALL):
+        text = fenced[1] + fenced[2]
+    text = re.sub(
+        r"(?m)^[ \xa0]*(?:-[ \xa0]+)?(?:\w+:\xa0+)?", lambda match: match[0].replace("\xa0", " "), text
+    )
+    # Beside spaces, a tab's depth would be a guess.
+    if not re.search(r"(?m)^\t* +\S", text):
+        text = re.sub(r"(?m)^\t+", lambda match: "  " * len(match[0]), text)
+    return text
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -125,8 +125,8 @@ class CausalEncoding(Encoding):
     def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
 
-    def _located(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
-        """The text's tokens, and the spans as ranges of them."""
+    def _located(self, text: str, spans: Sequence[Span], cut: bool = False) -> tuple[list[int], list[Span]]:
+        """The text's tokens, and the spans as ranges of them. With `cut`, each span is tokenized afresh."""
         if self._backend is None:
             ids = self._ids(text)
 
@@ -137,16 +137,13 @@ class CausalEncoding(Encoding):
             return ids, [(shared(start), shared(end)) for start, end in spans]
         tokens = self._tokenize(text)
         ids, ends = tokens.ids, [end for _, end in tokens.offsets]
-        straddled = []
-        for start, _ in spans:
+
+        def is_straddled(start: int) -> bool:
             first = bisect_right(ends, start)
-            if (
-                start
-                and first < len(ids)
-                and (not first or ends[first - 1] < start)
-                and ids[first] not in self._added_ids
-            ):
-                straddled.append(start)
+            between = first == len(ids) or (first > 0 and ends[first - 1] == start)
+            return not between and ids[first] not in self._added_ids
+
+        straddled = [start for start, _ in spans if start and (cut or is_straddled(start))]
         if straddled:
             # A prompt is tokenized alone when the model generates, so no token may reach across its end.
             cuts = [0, *straddled, len(text)]
@@ -252,7 +249,7 @@ class CausalEncoding(Encoding):
 
     def _continuation(self, record: Continuation) -> EncodedRow:
         text = record.prompt + record.completion
-        plain, [(start, _)] = self._located(text, [(len(record.prompt), len(text))])
+        plain, [(start, _)] = self._located(text, [(len(record.prompt), len(text))], cut=True)
         ids = self._with_bos(plain)
         start += len(ids) - len(plain)
         ids = ids if ids[-1:] == self._eos else ids + self._eos

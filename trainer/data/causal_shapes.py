@@ -176,6 +176,8 @@ class CausalShape:
             for name in self.columns.get("tools", ("tools", "functions"))
             for tool in read_tools(row.get(name))
         ]
+        if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+            notes += ("a user's message is empty",)
         return Chat(messages, tools, notes)
 
 

@@ -76,6 +76,14 @@ class ChatTemplate:
         self.end_of_turn: str | None = min(places)[2] if places else None
         closing = self._tail.partition(self.end_of_turn)[:2] if self.end_of_turn else [self._tail.rstrip()]
         self.closing = "".join(closing)
+        # Some templates close the reply's text with one token, and then every turn with EOS.
+        longer = self.closing + (tokenizer.eos_token or "")
+        if (
+            self.end_of_turn
+            and tokenizer.eos_token
+            and _MARK + longer in self._try([_QUESTION, _ANSWER, _QUESTION])
+        ):
+            self.end_of_turn, self.closing = tokenizer.eos_token, longer
 
     def render(self, messages: Sequence[Message], tools: Tools = (), prompt: bool = False) -> str:
         arguments = {**self._arguments, "tokenize": False, "add_generation_prompt": prompt}
@@ -116,15 +124,15 @@ class ChatTemplate:
         return None
 
     @cached_property
-    def _reads_reasoning_field(self) -> bool:
-        return _THOUGHT in self._try(
-            [_QUESTION, {**_ANSWER, "reasoning_content": _THOUGHT, "thinking": _THOUGHT}]
-        )
+    def _with_reasoning_field(self) -> str:
+        return self._try([_QUESTION, {**_ANSWER, "reasoning_content": _THOUGHT, "thinking": _THOUGHT}])
 
     @cached_property
-    def _doubles_inline_reasoning(self) -> bool:
+    def _needs_reasoning_field(self) -> bool:
+        """Whether `<think>` in a reply's text would be doubled, dropped, or not in the template's own form."""
         inline = self._try([_QUESTION, {**_ANSWER, "content": _thinking(_THOUGHT) + _MARK}])
-        return self._reads_reasoning_field and (inline.count("</think>") > 1 or _THOUGHT not in inline)
+        fits = _THOUGHT in inline and inline.count("</think>") == self._with_reasoning_field.count("</think>")
+        return _THOUGHT in self._with_reasoning_field and not fits
 
     def adapted(self, messages: Sequence[Message], tools: Tools) -> list[Message]:
         """The chat in the form that this template reads, so that it drops nothing without a word."""
@@ -147,11 +155,11 @@ class ChatTemplate:
         if not reasoning:
             return message
         if "reasoning_content" not in message:
-            if not self._doubles_inline_reasoning:
+            if not self._needs_reasoning_field:
                 return message
             answer = message["content"].partition("</think>")[2].lstrip()
             message = {**message, "reasoning_content": reasoning, "content": answer}
-        if self._reads_reasoning_field:
+        if _THOUGHT in self._with_reasoning_field:
             return {**message, "thinking": message["reasoning_content"]}
         rest = {key: value for key, value in message.items() if key != "reasoning_content"}
         return {**rest, "content": _thinking(reasoning) + message["content"]}
@@ -190,13 +198,14 @@ class ChatTemplate:
         history = self._try(messages[:-1], tools).removesuffix(self._tokenizer.eos_token or "").rstrip()
         if history and prompt.startswith(history) and shared >= len(history):
             # Only the generation prompt's end differs, as when it opens reasoning that this reply lacks.
+            start = min(shared, _shared_length(prompt, marked))
             inside = [
-                shared - length
+                start - length
                 for token in self._special
                 for length in range(1, len(token))
-                if written.startswith(token, shared - length)
+                if written.startswith(token, start - length)
             ]
-            return written, min(inside, default=shared)
+            return written, min(inside, default=start)
         # The history differs, as when a system prompt moves: the reply follows the prompt's last characters.
         for length in (64, 32, 16, 8, 4):
             at = head.rfind(prompt[-length:])

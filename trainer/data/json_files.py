@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.data.messages import is_chat
 from shardrun.trainer.data.rows import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
@@ -86,7 +87,7 @@ class _Cursor:
         self._stream, self._path, self._reading = stream, path, reading
         self._text, self._at = "", 0
         self._line, self._counted = 1, 0
-        self.row = 0
+        self.row, self.start_line = 0, 1
 
     @property
     def line(self) -> int:
@@ -117,7 +118,11 @@ class _Cursor:
 
     def expect(self, character: str) -> None:
         if not self.take(character):
-            found = repr(self.peek()) if self.peek() else "the end of the file, which may be cut short"
+            found = (
+                f"{self.peek()!r} on line {self.line}"
+                if self.peek()
+                else "the end of the file, which may be cut short"
+            )
             raise RowError(f"not valid JSON: expected {character!r} but found {found}. Fix the file")
 
     def value(self) -> Any:
@@ -147,9 +152,9 @@ class _Cursor:
                 self.expect(",")
 
 
-def _document(cursor: _Cursor) -> Iterator[tuple[Any, int, Any]]:
+def _document(cursor: _Cursor, reading: Reading) -> Iterator[tuple[Any, int, Any]]:
     while cursor.peek():
-        line = cursor.line
+        line = cursor.start_line = cursor.line
         if cursor.peek() == "[":
             yield from ((item, cursor.row, "row") for item in cursor.items())
         elif cursor.take("{"):
@@ -157,7 +162,8 @@ def _document(cursor: _Cursor) -> Iterator[tuple[Any, int, Any]]:
             while not cursor.take("}"):
                 key = str(cursor.value())
                 cursor.expect(":")
-                if column_key(key) in _WRAPPERS and cursor.peek() == "[":
+                is_row = not reading.known_columns.isdisjoint(keyed(values))
+                if column_key(key) in _WRAPPERS and cursor.peek() == "[" and not is_row:
                     wraps = True
                     yield from ((item, cursor.row, "row") for item in cursor.items())
                 else:
@@ -204,15 +210,9 @@ def holds_json_lines(path: Path, encoding: str) -> bool:
             first = _DECODER.decode(next(lines, "").strip().removesuffix(","))
         except (ValueError, RecursionError):
             return False
-        if isinstance(first, list) and not _is_chat(first):
+        if isinstance(first, list) and not is_chat(first):
             return False
         return isinstance(first, dict | list) and (isinstance(first, list) or next(lines, None) is not None)
-
-
-def _is_chat(items: list[Any]) -> bool:
-    return bool(items) and all(
-        isinstance(item, dict) and {"role", "from"} & set(keyed(item)) for item in items
-    )
 
 
 def _values(path: Path, encoding: str, reading: Reading) -> Iterator[tuple[Any, int, Any]]:
@@ -222,9 +222,9 @@ def _values(path: Path, encoding: str, reading: Reading) -> Iterator[tuple[Any, 
     with open_text(path, encoding) as stream:
         cursor = _Cursor(stream, path, reading)
         try:
-            yield from _document(cursor)
+            yield from _document(cursor, reading)
         except RowError as error:
-            place = f"row {cursor.row} (line {cursor.line})" if cursor.row else f"line {cursor.line}"
+            place = f"row {cursor.row} (line {cursor.line})" if cursor.row else f"line {cursor.start_line}"
             raise UserError(f"{path}, {place}: {error}.") from None
 
 
@@ -240,7 +240,7 @@ def read_json(path: Path, encoding: str, reading: Reading) -> Iterator[Row]:
     for value, number, unit in _values(path, encoding, reading):
         if isinstance(value, str):
             value = {"text": value}
-        elif isinstance(value, list) and _is_chat(value):
+        elif isinstance(value, list) and is_chat(value):
             value = {"messages": value}
         elif not isinstance(value, dict):
             raise UserError(

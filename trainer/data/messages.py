@@ -21,9 +21,15 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 def is_chat(value: Any) -> bool:
-    """Whether a prompt or a response is given as messages rather than as text."""
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and not {"role", "from"}.isdisjoint(keyed(first))
+    """Whether a value is messages, rather than a record that happens to have a `role` or a `from`."""
+    items = [
+        keyed(item) for item in (value if isinstance(value, list) else [value])[:3] if isinstance(item, dict)
+    ]
+    return any(
+        column_key(str(item.get("role") or item.get("from"))) in _ROLES
+        and any(key in item for key in (*_CONTENT_KEYS, "tool_calls"))
+        for item in items
+    )
 
 
 def is_false(value: Any) -> bool:

@@ -1,6 +1,9 @@
 """What a reader gives, and how one row is refused or set aside."""
 
+import ast
 import json
+import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,6 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 MAX_ROW_CHARACTERS = 64 * 2**20
 MAX_NESTING = 100
+# Python's parser needs hundreds of bytes for each item of a list.
+_LONGEST_PRINTED = 2**20
 TOO_LARGE = (
     f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
     "Look for a quote or bracket that is never closed, or split the row"
@@ -108,12 +113,11 @@ def structured(value: Any) -> Any:
     try:
         return json.loads(value, strict=False)
     except (ValueError, RecursionError):
-        pass
-    import ast
-
+        if len(value) > _LONGEST_PRINTED or not re.match(r"[\[{\s]+['\"]", value):
+            return value
     try:
-        tree = ast.parse(value.strip(), mode="eval")
-        parsed = ast.literal_eval(tree)
+        with warnings.catch_warnings(action="ignore"):
+            parsed = ast.literal_eval(value.strip())
     except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
         return value
     # NumPy prints lists without commas, which Python would read as one long string.

@@ -153,6 +153,11 @@ def _folder_files(folder: Path, split_names: Sequence[str], named: bool) -> list
     groups = {tuple(paths) for paths in present.values()}
     if named or (len(groups) > 1 and set().union(*groups) == set(files)):
         return present[choose_split(str(folder), list(present), split_names)]
+    if len(groups) > 1 and "train" in present:
+        raise UserError(
+            f"Some files in {folder} are named after splits and others are not. Say which to read with a glob "
+            f"such as {folder}/train*, or with the source's `split`."
+        )
     return files
 
 

@@ -117,6 +117,7 @@ def read_passages(path: Path, encoding: str, reading: Reading) -> Iterator[Row]:
             line += text.count("\n", 0, cut)
             text = text[cut:] + stream.read(cut)
     if text.strip():
+        text = text.rstrip() + "\n" * ("\n" in text[len(text.rstrip()) :])
         yield Row({"text": text, LAST_PASSAGE: True}, line, "line")
 
 

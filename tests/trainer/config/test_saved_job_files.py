@@ -1,0 +1,48 @@
+"""A job file as people save or paste it is the same job."""
+
+import json
+
+import pytest
+
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.job_file import load_job
+
+CLEAN = (
+    "task: seq2seq\nmodel:\n  name: org/Model\ndata:\n  train: rows.csv\n  prefix: 'Café:\u00a0'\n"
+    "train:\n  schedule: linear\nreport_to: wandb\n"
+)
+AS_JSON = {
+    "task": "seq2seq",
+    "model": {"name": "org/Model"},
+    "data": {"train": "rows.csv", "prefix": "Café:\u00a0"},
+    "train": {"schedule": " linear "},
+    "report_to": ["WandB"],
+}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("  ", "\t").encode(),
+        CLEAN.replace(" ", "\u00a0").encode(),
+        f"```yaml\n{CLEAN}```\n".encode(),
+        CLEAN.replace("linear", "LINEAR").replace("seq2seq", "Seq2Seq").replace("wandb", "WANDB").encode(),
+        f"// Our job\n{json.dumps(AS_JSON, indent=2)}".encode(),
+    ],
+    ids=["mark", "utf-16", "windows-1252", "tabs", "no-break spaces", "fence", "letter case", "json"],
+)
+def test_it_is_the_same_job(tmp_path, content):
+    (tmp_path / "clean.yaml").write_bytes(CLEAN.encode())
+    (tmp_path / "job.yaml").write_bytes(content)
+    job = load_job(tmp_path / "job.yaml")
+    assert job == load_job(tmp_path / "clean.yaml")
+    assert (job.data.prefix, job.model.name, job.lora is not None) == ("Café:\u00a0", "org/Model", True)
+
+
+def test_tabs_among_spaces_are_refused_with_their_line(tmp_path):
+    (tmp_path / "job.yaml").write_bytes(CLEAN.replace("  train", "\ttrain").encode())
+    with pytest.raises(UserError, match="line 5"):
+        load_job(tmp_path / "job.yaml")
