@@ -12,6 +12,7 @@ from shardrun.trainer.config.errors import Exit, UserError
 COMMANDS = {
     "train": "training",
     "plan": "planning",
+    "submit": "cluster",
     "data": "data",
     "status": "runs",
     "logs": "runs",

@@ -55,7 +55,7 @@ def refusal(plan: Plan) -> str:
     if memory.host * memory.capacity > memory.peak * memory.host_capacity:
         need, have, where = memory.host, memory.host_capacity, "each node's host"
     lines = [
-        f"The job does not fit on {plan.hardware}: at best it needs {format_size(need)} on {where}, "
+        f"The job does not fit on {plan.hardware}: it needs {format_size(need)} on {where}, "
         f"and may use {format_size(have * (1 - HEADROOM))} of {format_size(have)}."
     ]
     if plan.advice:

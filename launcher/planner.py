@@ -58,6 +58,13 @@ def _node_count(job: Job, hardware: Hardware) -> int:
     return 1 if job.execution.backend == "single" else hardware.nodes
 
 
+def _sizes(job: Job, hardware: Hardware) -> list[tuple[int, int]]:
+    """Nodes and processes on each, all of them first. A job may fit one node alone: peers cost buffers."""
+    nodes = _node_count(job, hardware)
+    fewer = [1] if nodes > 1 and job.execution.nodes == "auto" else []
+    return [(count, processes) for count in (nodes, *fewer) for processes in _process_counts(job, hardware)]
+
+
 def _process_counts(job: Job, hardware: Hardware) -> list[int]:
     """All devices first. Fewer can fit where all do not: each rank takes host memory, and a card may be busy."""
     pinned, devices = job.execution.processes_per_node, len(hardware.devices)
@@ -129,7 +136,7 @@ def _excess(plan: Plan) -> float:
 def _backend_reason(plan: Plan, plainest: Plan) -> str:
     what = _WHAT_IT_DOES[plan.backend]
     if not plan.fits:
-        return f"{what}. No layout fits, and this one comes nearest."
+        return f"{what}. No layout fits, and this one needs least."
     if (plan.backend, plan.offload) == (plainest.backend, plainest.offload):
         return f"{what}."
     if plainest.fits:
@@ -137,21 +144,31 @@ def _backend_reason(plan: Plan, plainest: Plan) -> str:
     return f"{what}: {plainest.backend} would need {format_size(plainest.memory.peak)} on each device."
 
 
-def _layout_reasons(job: Job, hardware: Hardware, plan: Plan, plainest: Plan) -> dict[str, str]:
+def _offload_reason(plan: Plan, tried: list[Plan]) -> str:
+    if plan.offload != "none":
+        return f"The devices alone are too small or slower; each host holds {format_size(plan.memory.host)}."
+    offloading = [other for other in tried if other.offload != "none"]
+    if plan.fits or not offloading:
+        return "Everything stays on the device, which is fastest."
+    memory = min(offloading, key=_excess).memory
+    return (
+        f"It would need {format_size(memory.peak)} on each device and {format_size(memory.host)} on the host."
+    )
+
+
+def _layout_reasons(job: Job, hardware: Hardware, plan: Plan, tried: list[Plan]) -> dict[str, str]:
+    fewer = "The backend is one process." if job.execution.backend == "single" else "More do not fit."
     if hardware.kind == "cpu":
         processes = "One process uses all the cores."
     elif plan.processes_per_node == len(hardware.devices):
         processes = "One for each GPU."
     else:
-        processes = "The backend is one process." if job.execution.backend == "single" else "More do not fit."
-    on_host = f"The devices alone are too small or slower; each host holds {format_size(plan.memory.host)}."
+        processes = fewer
     reasons = {
-        "backend": _backend_reason(plan, plainest),
+        "backend": _backend_reason(plan, tried[0]),
         "processes_per_node": processes,
-        "nodes": "All that the hardware has."
-        if plan.nodes == hardware.nodes
-        else "The backend is one process.",
-        "offload": "Everything stays on the device, which is fastest." if plan.offload == "none" else on_host,
+        "nodes": "All that the hardware has." if plan.nodes == hardware.nodes else fewer,
+        "offload": _offload_reason(plan, tried),
     }
     return {key: text if getattr(job.execution, key) == "auto" else PINNED for key, text in reasons.items()}
 
@@ -183,21 +200,20 @@ def _warnings(work: Workload, hardware: Hardware, plan: Plan) -> Iterator[str]:
 def fits_on(work: Workload, hardware: Hardware) -> bool:
     """`make_plan(...).fits`, sooner, and False for a job that cannot run there at all."""
     try:
-        nodes, counts = _node_count(work.job, hardware), _process_counts(work.job, hardware)
-        return any(plan.fits for count in counts for plan in _candidates(work, hardware, nodes, count))
+        sizes = _sizes(work.job, hardware)
+        return any(plan.fits for size in sizes for plan in _candidates(work, hardware, *size))
     except UserError:
         return False
 
 
 def make_plan(work: Workload, hardware: Hardware) -> Plan:
     """When nothing fits, the plan that comes nearest, with `fits` false."""
-    job, nodes = work.job, _node_count(work.job, hardware)
-    counts = _process_counts(job, hardware)
-    plans = list(_candidates(work, hardware, nodes, counts[0]))
+    job, sizes = work.job, _sizes(work.job, hardware)
+    plans = list(_candidates(work, hardware, *sizes[0]))
     plan = _fastest(work, hardware, plans)
-    for count in counts[1:]:
-        plan = plan or _fastest(work, hardware, list(_candidates(work, hardware, nodes, count)))
-    plan = plan or min(plans, key=_excess)
+    for size in sizes[1:]:
+        plan = plan or _fastest(work, hardware, list(_candidates(work, hardware, *size)))
+    plan = plan or min(plans, key=lambda plan: (plan.offload != "none", _excess(plan)))
     steps = total_steps(job, work.facts.examples_per_epoch) if work.facts else job.train.max_steps
     seconds = seconds_per_step(work, hardware, plan) if plan.fits else None
     return plan.model_copy(
@@ -206,7 +222,7 @@ def make_plan(work: Workload, hardware: Hardware) -> Plan:
             "total_steps": steps,
             "rough_step_seconds": seconds,
             "rough_seconds": steps * seconds if steps and seconds else None,
-            "reasons": _layout_reasons(job, hardware, plan, plans[0]) | plan.reasons,
+            "reasons": _layout_reasons(job, hardware, plan, plans) | plan.reasons,
             "warnings": [*plan.warnings, *_warnings(work, hardware, plan)],
         }
     )

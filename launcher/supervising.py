@@ -47,7 +47,7 @@ def _stop_signals(run: RunFolder) -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _environment() -> dict[str, str]:
+def ranks_environment() -> dict[str, str]:
     environment = dict(os.environ)
     environment["SHARDRUN_LAUNCHER_PID"] = f"{socket.gethostname()}:{os.getpid()}"
     # DeepSpeed looks for ninja on the path, which need not hold this environment's programs.
@@ -61,7 +61,7 @@ def _tail(file: Path) -> str:
     return "\n".join(lines[-_LOG_LINES_SHOWN:])
 
 
-def _unexplained(run: RunFolder, log: Path, seen_running: bool) -> str:
+def unexplained(run: RunFolder, log: Path, seen_running: bool) -> str:
     if seen_running:
         return (
             "Rank 0 died without an error of its own: it was killed, perhaps by the system for lack of memory. "
@@ -114,7 +114,7 @@ def supervise(run: RunFolder, command: list[str], hang_seconds: float) -> Failur
     with log.open("ab") as errors:
         # In a session of its own, so that Ctrl-C reaches us alone: Accelerate would not wait for a save.
         child = psutil.Popen(
-            command, env=_environment(), stdin=subprocess.DEVNULL, stderr=errors, start_new_session=True
+            command, env=ranks_environment(), stdin=subprocess.DEVNULL, stderr=errors, start_new_session=True
         )
     family: set[psutil.Process] = {child}
     try:
@@ -129,7 +129,7 @@ def supervise(run: RunFolder, command: list[str], hang_seconds: float) -> Failur
         return None
     failure = read_failure(run)
     if failure is None:
-        failure = Failure(kind="error", message=_unexplained(run, log, status["pid"] != os.getpid()))
+        failure = Failure(kind="error", message=unexplained(run, log, status["pid"] != os.getpid()))
         report_failure(run, failure)
     with suppress(OSError):
         run.update_status(state="failed", error=failure.message)

@@ -8,9 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from shardrun.launcher.allocated import allocation_to_use, command_for, hardware_at_hand
 from shardrun.launcher.leaner import leaner_choices
 from shardrun.launcher.preflight import Checked, check_disk, check_extras, fetch_model, preflight
-from shardrun.launcher.run_files import launch_command, write_run_files
+from shardrun.launcher.run_files import write_run_files
+from shardrun.launcher.slurm_runs import refuse_if_submitted
 from shardrun.launcher.starting_point import checkpoint_to_resume, start_from
 from shardrun.launcher.supervising import supervise
 from shardrun.trainer.config.errors import Exit, UserError
@@ -43,7 +45,7 @@ def debug_job(job: Job, keep_length: bool) -> Job:
     return job.updated(changes)
 
 
-def _plan(checked: Checked, hardware: Hardware, trying: dict[str, Any] | None = None) -> Plan:
+def plan_with_fallback(checked: Checked, hardware: Hardware, trying: dict[str, Any] | None = None) -> Plan:
     from shardrun.launcher.planning import plan_job
 
     job, reasons = with_fallback(checked.job)
@@ -52,11 +54,11 @@ def _plan(checked: Checked, hardware: Hardware, trying: dict[str, Any] | None = 
     return plan.model_copy(update={"reasons": plan.reasons | reasons})
 
 
-def _leaner_plan(checked: Checked, hardware: Hardware, failed: Plan) -> Plan | None:
-    before = _plan(checked, hardware)
+def leaner_plan(checked: Checked, hardware: Hardware, failed: Plan) -> Plan | None:
+    before = plan_with_fallback(checked, hardware)
     for values in leaner_choices(checked.job, failed, checked.facts.longest):
         try:
-            plan = _plan(checked, hardware, values)
+            plan = plan_with_fallback(checked, hardware, values)
             check_extras(checked.job, plan.backend)
         except UserError:
             continue  # Not a layout for this job or this machine.
@@ -64,7 +66,7 @@ def _leaner_plan(checked: Checked, hardware: Hardware, failed: Plan) -> Plan | N
             remember_fallback(checked.job, values)
             words = " ".join(f"execution.{key}={str(value).lower()}" for key, value in values.items())
             print(f"Out of memory. Starting again from the last checkpoint with {words}.", file=sys.stderr)
-            return _plan(checked, hardware)
+            return plan_with_fallback(checked, hardware)
     return None
 
 
@@ -73,7 +75,8 @@ def _launch(checked: Checked, hardware: Hardware, first_plan: Plan, stop_at_step
     plan: Plan | None = first_plan
     while plan:
         write_run_files(run, job, plan)
-        command = launch_command(run, plan) + (["--stop-at-step", str(stop_at_step)] if stop_at_step else [])
+        command = command_for(run, plan, allocation_to_use())
+        command += ["--stop-at-step", str(stop_at_step)] if stop_at_step else []
         failure = supervise(run, command, parse_duration(job.execution.hang_timeout))
         if failure is None:
             return Exit.DONE if run.read_status()["state"] == "finished" else Exit.STOPPED
@@ -82,7 +85,7 @@ def _launch(checked: Checked, hardware: Hardware, first_plan: Plan, stop_at_step
         if failure.kind != "memory":
             print(f"error: {failure.message}", file=sys.stderr)
             return Exit.FAILED
-        plan = _leaner_plan(checked, hardware, run.read_plan() or plan)
+        plan = leaner_plan(checked, hardware, run.read_plan() or plan)
     raise UserError(
         f"{failure and failure.message}\nNo plan here uses less. Lower data.max_length, use LoRA or "
         "model.quantization=4bit, or give the job more memory."
@@ -104,8 +107,9 @@ def _debug(job: Job, plan: Plan, stop_at_step: int | None) -> Exit:
         return run_rank(job, StopRequest(run, stop_at_step), sys.stdout)
 
 
-def _claim(run: RunFolder, held: ExitStack) -> None:
+def claim(run: RunFolder, held: ExitStack) -> None:
     held.callback(take_lock(run, "launcher").release)
+    refuse_if_submitted(run)
     take_lock(run, "ranks").release()
 
 
@@ -120,21 +124,21 @@ def run_training(
     """With `debug`, the job should come from `debug_job`: its folder is emptied first."""
     run, restart = RunFolder.of(job), restart or debug
     run.check_is_ours()
+    allocation = None if debug else allocation_to_use()
     with ExitStack() as held:
         # A job that is refused leaves no folder behind.
         if existed := run.path.is_dir():
-            _claim(run, held)
+            claim(run, held)
         checked = preflight(job, checkpoint_to_resume(run, restart, start))
 
-        from shardrun.launcher.hardware.detection import detect_hardware
         from shardrun.launcher.planning import print_plan, require_fit
 
-        hardware = detect_hardware()
-        plan = _plan(checked, hardware)
+        hardware = hardware_at_hand(allocation)
+        plan = plan_with_fallback(checked, hardware)
         require_fit(plan)
-        if plan.nodes > 1:
+        if plan.nodes > hardware.nodes:
             raise UserError(
-                "`train` starts ranks on this machine alone. For several nodes use `shardrun submit`, or "
+                "`train` uses this machine or its Slurm allocation. For more nodes use `shardrun submit`, or "
                 "`shardrun plan --out DIR`, which prints the command for each."
             )
         check_extras(job, plan.backend)
@@ -142,16 +146,16 @@ def run_training(
         print_plan(plan, brief=not debug)
         fetch_model(checked, plan)
         if not existed:
-            _claim(run, held)
+            claim(run, held)
         if restart:
             run.clear()
-            plan = _plan(checked, hardware)
+            plan = plan_with_fallback(checked, hardware)
         run.write_job(checked.job)
         if start:
             start_from(run, start)
         run.stop_file.unlink(missing_ok=True)
         run.update_status(asked_revision=checked.asked_revision, step=run.read_status().get("step", 0))
-        run.update_status(total_steps=plan.total_steps)
+        run.update_status(total_steps=plan.total_steps, slurm_job_id=None)
         return (
             _debug(checked.job, plan, stop_at_step)
             if debug

@@ -4,6 +4,7 @@ import sys
 import time
 from typing import Any
 
+from shardrun.launcher.slurm_runs import slurm_log, stop_job, with_slurm_state
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.locks import is_locked
 from shardrun.trainer.config.run_folder import RunFolder
@@ -12,6 +13,7 @@ from shardrun.trainer.config.units import format_duration, format_size
 Status = dict[str, Any]
 
 _POLL_SECONDS = 0.5
+_SLURM_POLL_SECONDS = 2  # Each look is a request to the cluster's controller.
 _LIVE = ("queued", "running")
 
 
@@ -20,6 +22,10 @@ def current_status(run: RunFolder) -> Status:
     alive = is_locked(run, "launcher") or is_locked(run, "ranks")
     status = {"state": "stopped", "step": 0, "total_steps": None, "backend": None, "world_size": None}
     status |= run.read_status()
+    if status.get("slurm_job_id"):
+        checked = with_slurm_state(run, status)
+        # Ranks that were started by hand after the job hold the lock, and Slurm knows nothing of them.
+        return status if alive and status["state"] == "running" and checked["state"] != "queued" else checked
     if status["state"] == "running" and not alive:
         error = "Its processes are gone: they were killed, or the machine went down. Run it again to resume."
         status |= {"state": "failed", "error": error}
@@ -31,6 +37,10 @@ def describe_status(run: RunFolder, status: Status) -> str:
     lines = [
         f"{run.path.name}: {status['state']}{stage}, step {status['step']} of {status['total_steps'] or '?'}"
     ]
+    if status.get("slurm_job_id"):
+        lines.append(
+            f"  Slurm job {status['slurm_job_id']}" + f": {status.get('reason')}" * ("reason" in status)
+        )
     if status["backend"]:
         lines.append(
             f"  {status['backend']} on {status['world_size']} rank{'s' * (status['world_size'] > 1)}"
@@ -57,26 +67,46 @@ def describe_status(run: RunFolder, status: Status) -> str:
     return "\n".join(lines)
 
 
+def _pause(status: Status) -> None:
+    time.sleep(_SLURM_POLL_SECONDS if status.get("slurm_job_id") else _POLL_SECONDS)
+
+
 def print_log(run: RunFolder, rank: int, follow: bool) -> None:
-    file, position = run.rank_log(rank), 0
+    file, position, said = run.rank_log(rank), 0, None
     while True:
-        live = follow and current_status(run)["state"] in _LIVE
+        status = current_status(run)
+        live = follow and status["state"] in _LIVE
+        if status["state"] == "queued" and status.get("reason") != said:
+            said = status.get("reason")
+            print(f"Slurm job {status['slurm_job_id']} is waiting: {said}", file=sys.stderr)
+        if not (live or rank or file.exists()) and slurm_log(run).exists():
+            file = slurm_log(run)  # The job did not get as far as its ranks.
         if file.exists():
             with file.open("rb") as log:
                 log.seek(position)
                 sys.stdout.buffer.write(log.read())
                 position = log.tell()
             sys.stdout.flush()
-        elif not live:
+        elif not (live or said):
             raise UserError(f"{file} does not exist: rank {rank} has not started. See `shardrun status`.")
         if not live:
             return
-        time.sleep(_POLL_SECONDS)
+        _pause(status)
 
 
 def stop_run(run: RunFolder, wait: bool) -> Status:
-    if current_status(run)["state"] == "running":
+    status = current_status(run)
+    if status["state"] == "running":
         run.stop_file.touch()
-    while wait and current_status(run)["state"] == "running":
-        time.sleep(_POLL_SECONDS)
-    return current_status(run)
+    asked_in = None
+    while status["state"] in _LIVE:
+        # A job that was just requeueing itself must then be taken out of the queue.
+        if status.get("slurm_job_id") and status["state"] != asked_in:
+            stop_job(run, status["slurm_job_id"])
+            asked_in = status["state"]
+        elif wait:
+            _pause(status)
+        else:
+            break
+        status = current_status(run)
+    return status

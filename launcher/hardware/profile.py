@@ -55,6 +55,10 @@ def name_of(devices: Sequence[Device], nodes: int = 1) -> str:
     return node if nodes == 1 else f"{nodes} nodes of {node}"
 
 
+def on_nodes(node: Hardware, nodes: int) -> Hardware:
+    return node.model_copy(update={"nodes": nodes, "name": name_of(node.devices, nodes)})
+
+
 def read_profile(path: Path) -> Hardware:
     try:
         return Hardware.model_validate(read_mapping(path))

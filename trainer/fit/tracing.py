@@ -192,6 +192,12 @@ class Tracer:
             (name, module) for name, module in model.named_modules() if id(module) not in skipped
         ]
         self._frozen_layers = any(not trains for signature in kinds for _, trains in signature)
+        self._only_adapters_train = all(
+            "lora_" in name
+            for name, module in self._modules
+            if any(parameter.requires_grad for parameter in module.parameters(recurse=False))
+        )
+        self._traces: dict[tuple[Numerics, bool], Activations] = {}
         sizes = {size for parameter in self._parameters() for size in parameter.shape}
         self._lengths = [prime for prime in _PRIMES if all(size % prime for size in sizes)][:2]
 
@@ -209,6 +215,13 @@ class Tracer:
             return reached.hidden
 
     def trace(self, numerics: Numerics, fused: bool) -> Activations:
+        if numerics == "autocast" and self._only_adapters_train:
+            numerics = "half"
+        if (numerics, fused) not in self._traces:
+            self._traces[numerics, fused] = self._run(numerics, fused)
+        return self._traces[numerics, fused]
+
+    def _run(self, numerics: Numerics, fused: bool) -> Activations:
         _hollow_out(self._modules, numerics)
         # The gradients and casts of layers that train in full are counted with the model's state instead.
         memory = _Memory(self._lengths[0], self._lengths[1], count_copies=self._frozen_layers)

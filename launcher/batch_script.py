@@ -1,0 +1,153 @@
+"""From a job, its plan and its share of a partition to the contents of `job.sbatch`."""
+
+import math
+import os
+import sys
+from pathlib import Path
+
+from shardrun.launcher.sizing import Request
+from shardrun.launcher.slurm_runs import slurm_log
+from shardrun.slurm.partitions import Partition
+from shardrun.slurm.quantities import format_time, parse_time
+from shardrun.slurm.script import Script, log_pattern
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.config.run_folder import RunFolder
+from shardrun.trainer.config.units import format_duration, parse_duration
+from shardrun.trainer.data.cache import cache_root
+
+# A busy shared file system, with weights and two moments in fp32 to write.
+_SAVE_BYTES_PER_SECOND = 200e6
+_CHECKPOINT_BYTES_PER_WEIGHT = 12
+_SPARE_SECONDS = 60
+_LONGEST_WARNING_SECONDS = 65535
+_OWN_KEYS = {
+    **{name: f"slurm.{name}" for name in ("partition", "account", "qos", "constraint", "time", "gpus")},
+    "signal": "slurm.warning",
+}
+_UNUSABLE = ("ntasks", "ntasks-per-node", "ntasks-per-gpu", "gpus-per-task", "array", "wrap")
+# Slurm takes only one of each set.
+_REPLACES = {
+    "mem-per-cpu": "mem",
+    "mem-per-gpu": "mem",
+    "cpus-per-gpu": "cpus-per-task",
+    "gpus-per-node": "gres",
+    "no-requeue": "requeue",
+}
+
+
+def with_plain_options(job: Job) -> Job:
+    """Option names without dashes in front or underscores within, and none that the script cannot work with."""
+    options = {name.lstrip("-").replace("_", "-"): value for name, value in job.slurm.sbatch.items()}
+    for name in options:
+        if name in _OWN_KEYS:
+            raise UserError(f"slurm.sbatch.{name} has a key of its own. Set {_OWN_KEYS[name]} instead.")
+        if name in _UNUSABLE:
+            raise UserError(
+                f"slurm.sbatch.{name} cannot be set: a job is one run, one task a node. Remove it."
+            )
+    return job.updated({"slurm.sbatch": options})
+
+
+def time_limit(job: Job, partition: Partition) -> int | None:
+    """Seconds of one allocation. Slurm counts whole minutes."""
+    if job.slurm.time is None:
+        return partition.max_seconds
+    try:
+        asked = parse_time(job.slurm.time)
+    except ValueError:
+        raise UserError(
+            f"slurm.time: {job.slurm.time!r} is not a time. Write it like 4:00:00 or 4h."
+        ) from None
+    if partition.max_seconds and (asked is None or asked > partition.max_seconds):
+        raise UserError(
+            f"slurm.time={job.slurm.time} is above the {format_time(partition.max_seconds)} of partition "
+            f"{partition.name}, so the job would never start. Remove slurm.time: a longer run requeues itself."
+        )
+    return asked and math.ceil(asked / 60) * 60
+
+
+def warning_seconds(job: Job, plan: Plan, limit: int | None) -> int:
+    """A step and a save, by the run's own record where it has one, and a margin where the limit allows."""
+    asked, run = job.slurm.warning, RunFolder.of(job)
+    if asked != "auto":
+        seconds = asked if isinstance(asked, int) else math.ceil(parse_duration(asked))
+        if seconds >= min(limit or math.inf, _LONGEST_WARNING_SECONDS):
+            raise UserError(f"slurm.warning={asked} leaves no time to train. Lower it, or raise slurm.time.")
+        return seconds
+    events = run.events()
+    step, save = (
+        max([event["seconds"] for event in events if event["event"] == kind][-20:], default=estimate)
+        for kind, estimate in (
+            ("step", 2 * (plan.rough_step_seconds or 0)),
+            ("save", plan.parameters.trainable * _CHECKPOINT_BYTES_PER_WEIGHT / _SAVE_BYTES_PER_SECOND),
+        )
+    )
+    if limit and step + save > limit / 2:
+        raise UserError(
+            f"A step and a save of this model may take {format_duration(step + save)}, too much of a time limit "
+            f"of {format_duration(limit)}. Raise slurm.time, or set slurm.warning if you know them to be faster."
+        )
+    wanted = 1.5 * (step + save) + _SPARE_SECONDS
+    return math.ceil(min(wanted, max((limit or math.inf) / 6, step + save), _LONGEST_WARNING_SECONDS))
+
+
+def _options(job: Job, request: Request, limit: int | None, warning: int) -> dict[str, str | bool]:
+    group, slurm, host = request.group, job.slurm, request.hardware.host
+    constraint = slurm.constraint or group.feature
+    if slurm.constraint and group.feature:
+        constraint = f"{group.feature}&" + (
+            f"({slurm.constraint})" if "|" in slurm.constraint else slurm.constraint
+        )
+    gres = ":".join(filter(None, ("gpu", group.gpu_type, str(request.gpus_per_node))))
+    options: dict[str, str | bool | None] = {
+        "job-name": job.name,
+        "partition": group.partition.name,
+        "account": slurm.account,
+        "qos": slurm.qos,
+        "constraint": constraint,
+        "nodes": str(request.nodes),
+        "ntasks-per-node": "1",
+        "gres": gres if request.gpus_per_node else None,
+        "cpus-per-task": str(host.cores),
+        "mem": f"{host.memory // 2**20}M",
+        "time": format_time(limit) if limit else "UNLIMITED",
+        "signal": f"B:USR1@{warning}",
+        "requeue": True,
+        "chdir": str(Path.cwd()),
+        "output": log_pattern(str(slurm_log(RunFolder.of(job)))),
+        "open-mode": "append",
+    }
+    options |= {_REPLACES[name]: None for name, value in slurm.sbatch.items() if name in _REPLACES and value}
+    return {name: value for name, value in (options | slurm.sbatch).items() if value is not None}
+
+
+def _mounts(job: Job, caches: list[str]) -> list[str]:
+    """The folders that hold what the job reads and writes, without those inside another."""
+    sources = [source.path for split in (job.data.train, job.data.eval, job.data.test) for source in split]
+    named = [job.model.name, job.model.chat_template, job.execution.deepspeed_config, *sources, *caches]
+    paths = [Path(text) for text in named if text and Path(text).is_absolute()]
+    folders = {next(part for part in (path, *path.parents) if part.is_dir()) for path in paths}
+    folders = (folders | {Path(job.output), Path.cwd()}) - {Path("/")}
+    return sorted(str(folder) for folder in folders if not folders.intersection(folder.parents))
+
+
+def script_for(job: Job, plan: Plan, request: Request, limit: int | None, fetched: bool) -> Script:
+    """With the model and the data `fetched`, the nodes are told not to look for the Hub."""
+    from huggingface_hub import constants
+
+    caches = {"SHARDRUN_CACHE": str(cache_root().absolute()), "HF_HOME": str(constants.HF_HOME)}
+    caches |= {name: os.environ[name] for name in ("HF_HUB_CACHE", "HF_DATASETS_CACHE") if name in os.environ}
+    device = request.hardware.devices[0]
+    return Script(
+        run=job.output,
+        options=_options(job, request, limit, warning_seconds(job, plan, limit)),
+        python=sys.executable,
+        workdir=str(Path.cwd()),
+        setup=job.slurm.setup,
+        environment=caches | ({"HF_HUB_OFFLINE": "1"} if fetched and not job.export.hub else {}),
+        container=job.slurm.container,
+        mounts=_mounts(job, list(caches.values())),
+        gpu_flag=None if device.kind == "cpu" else "--rocm" if device.rocm else "--nv",
+    )

@@ -1,0 +1,42 @@
+"""Calling Slurm's commands."""
+
+import shutil
+import subprocess
+from collections.abc import Mapping
+
+from shardrun.trainer.config.errors import UserError
+
+_TIMEOUT_SECONDS = 120
+
+
+class SlurmError(UserError):
+    """A command is missing, or Slurm turned it down."""
+
+
+def call(*command: str, environment: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    if shutil.which(command[0]) is None:
+        raise SlurmError(f"{command[0]} is not on PATH. Run this on a Slurm cluster's login node.")
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT_SECONDS,
+            env=environment,
+        )
+    except subprocess.TimeoutExpired:
+        raise SlurmError(
+            f"{command[0]} got no answer from Slurm in {_TIMEOUT_SECONDS} s. Try again."
+        ) from None
+    if done.returncode:
+        said = [
+            line.removeprefix(f"{command[0]}: ").removeprefix("error: ") for line in done.stderr.splitlines()
+        ]
+        raise SlurmError(f"{command[0]}: {'; '.join(said) or done.stdout.strip()}")
+    return done
+
+
+def output(*command: str) -> str:
+    return call(*command).stdout

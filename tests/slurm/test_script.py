@@ -1,0 +1,108 @@
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from shardrun.launcher.batch_script import with_plain_options
+from shardrun.slurm.script import Script, log_pattern, refuse_secrets, render
+from shardrun.trainer.config.errors import UserError
+from support.runs import BIN
+from support.workloads import job_with
+
+AWKWARD = """/runs/a b"c' %j $(touch ran) `touch ran` #; é!"""
+SCRIPT = Script(
+    run=AWKWARD,
+    options={"job-name": 'say "hi"', "exclusive": True, "requeue": False, "mail-type": "END,FAIL"},
+    python="/opt/my env/python",
+    workdir="/home/me",
+    setup=["module load cuda"],
+    environment={"HF_HOME": "/scratch/$USER"},
+    mounts=["/home/me", "/my data"],
+    gpu_flag="--nv",
+)
+
+
+def words_of(script, expression, folder):
+    """What bash makes of the script's assignments."""
+    lines = [
+        line
+        for line in render(script).splitlines()
+        if line.startswith(("run=", "export ", "shardrun=", "srun"))
+    ]
+    program = "\n".join([*lines, f"printf '%s\\n' {expression}"])
+    return subprocess.check_output(["bash", "-c", program], text=True, cwd=folder).splitlines()
+
+
+def test_options_become_directives():
+    directives = [line for line in render(SCRIPT).splitlines() if line.startswith("#SBATCH")]
+    assert directives == [
+        '#SBATCH --job-name="say \\"hi\\""',
+        "#SBATCH --exclusive",
+        "#SBATCH --mail-type=END,FAIL",
+    ]
+
+
+def test_values_stay_text(tmp_path):
+    assert words_of(SCRIPT, '"$run" "$HF_HOME" "${shardrun[0]}"', tmp_path) == [
+        AWKWARD,
+        "/scratch/$USER",
+        SCRIPT.python,
+    ]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_containers(tmp_path):
+    mounts = "/home/me:/home/me,/my data:/my data"
+    apptainer = words_of(replace(SCRIPT, container="/images/a.sif"), '"${shardrun[@]}"', tmp_path)
+    assert apptainer[:9] == [
+        "apptainer",
+        "exec",
+        "--nv",
+        "--bind",
+        mounts,
+        "--pwd",
+        "/home/me",
+        "/images/a.sif",
+        "python3",
+    ]
+    pyxis = words_of(replace(SCRIPT, container="registry.example#torch:1"), '"${srun[@]}"', tmp_path)
+    assert {"--container-image=registry.example#torch:1", f"--container-mounts={mounts}"} < set(pyxis)
+
+
+@pytest.mark.parametrize("container", [None, "/images/a.sif", "registry.example#torch:1"])
+def test_shellcheck_is_content(container):
+    text = render(replace(SCRIPT, container=container))
+    done = subprocess.run([BIN / "shellcheck", "-"], input=text, text=True, capture_output=True)
+    assert (done.returncode, done.stdout) == (0, "")
+
+
+@pytest.mark.parametrize("options", [{"comment": "a\ntouch ran"}, {"comment\ntouch ran": "a"}, {"p": "gpu"}])
+def test_an_option_cannot_leave_its_line(options):
+    with pytest.raises(UserError):
+        render(replace(SCRIPT, options=options))
+
+
+@pytest.mark.parametrize("path", ["/runs/a\\b", "/runs/a\nb"])
+def test_paths_that_slurm_cannot_log_to(path):
+    with pytest.raises(UserError, match="Change `output`"):
+        log_pattern(path)
+
+
+@pytest.mark.parametrize(("option", "message"), [("--time", r"slurm\.time"), ("ntasks_per_node", "one task")])
+def test_options_that_would_break_the_script(option, message):
+    with pytest.raises(UserError, match=message):
+        with_plain_options(job_with({"slurm.sbatch": {option: "2"}}))
+
+
+@pytest.mark.parametrize(
+    "line", ["export WANDB_API_KEY='0123abcd'", "login hf_" + "x" * 34, "echo made-up-value"]
+)
+def test_secrets_are_refused_and_not_repeated(line):
+    with pytest.raises(UserError, match="would hold the secret") as refusal:
+        refuse_secrets(line, {"MY_TOKEN": "made-up-value"})
+    assert line.split()[1] not in str(refusal.value)
+
+
+def test_reading_a_secret_at_run_time_is_allowed():
+    text = 'export HF_TOKEN=$(cat ~/.token) WANDB_API_KEY="$KEY" TOKENIZERS_PARALLELISM=false'
+    assert refuse_secrets(text, {"HF_TOKEN": "made-up-value"}) is None
