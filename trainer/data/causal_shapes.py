@@ -36,7 +36,7 @@ _TEXTS = ("text", "content", "document", "body", "code")
 _SYSTEMS = ("system", "system_prompt", "system_message")
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 KNOWN_COLUMNS = frozenset(
-    (*_MESSAGES, *_PROMPTS, *_RESPONSES, *_CONTEXTS, *_TEXTS, "input_ids", "labels", "tools")
+    (*_MESSAGES, *_PROMPTS, *_RESPONSES, *_CONTEXTS, *_TEXTS, "input_ids", "labels", "tools", "source")
 )
 _PAIRED = "only the chosen reply is trained, not the rejected one"
 
@@ -213,6 +213,13 @@ def _continues(columns: Columns, prompt: str, response: str) -> bool:
     return response in ("completion", "continuation", "suffix") and 2 * sum(joined) > len(pairs)
 
 
+def _ends_with_reply(messages: Any) -> bool:
+    try:
+        return any(message["role"] == "assistant" for message in read_messages(messages)[-1:])
+    except RowError:
+        return True  # It is reported with its row's number once the rows are read.
+
+
 def detect_shape(columns: Columns) -> CausalShape:
     columns.only(("messages", "tools", "prompt", "response", "text"), "causal-lm")
     given = set(columns.given) - {"tools"}
@@ -228,12 +235,12 @@ def detect_shape(columns: Columns) -> CausalShape:
     ]
     names = [name for name in _MESSAGES if name in chats or name in _MESSAGES[:2]]
     if (messages := columns.find("messages", names)) and ("messages" in given or "prompt" not in given):
-        last = read_messages(columns.rows[0].get(messages[0]))[-1:] if "chosen" in columns.names else []
-        response = columns.find("response", ("chosen",) if last and last[0]["role"] != "assistant" else ())
+        unanswered = not any(map(_ends_with_reply, (row.get(messages[0]) for row in columns.rows)))
+        response = columns.find("response", _RESPONSES if unanswered else ())
         return CausalShape(
             "chat", {"messages": messages, **({"response": response} if response else {}), **tools}
         )
-    prompt = columns.find("prompt", _PROMPTS)
+    prompt = columns.find("prompt", (*_PROMPTS, "source") if "target" in columns.names else _PROMPTS)
     if not prompt and {"text", "code", "test_list"} <= set(columns.names):
         prompt = ("text",)
     response = columns.find("response", _RESPONSES, prompt)

@@ -23,10 +23,9 @@ class Columns:
         self.rows = [keyed(row.values) for row in first_rows]
         self.names = list(dict.fromkeys(name for row in self.rows for name in row))
         self.given = given
-        # What one row alone holds, such as a stray `answer` among documents, should not decide the shape.
-        self._usual = [
-            name for name in self.names if 2 * sum(name in row for row in self.rows) >= len(self.rows)
-        ]
+        # A stray `answer` among documents should not decide the shape.
+        least = len(self.rows) / 2 if all("text" in row for row in self.rows) else 1
+        self._usual = [name for name in self.names if sum(name in row for row in self.rows) >= least]
 
     def only(self, roles: Sequence[str], task: str) -> None:
         if foreign := [role for role in self.given if role not in roles]:

@@ -158,7 +158,8 @@ def _document(cursor: _Cursor, reading: Reading) -> Iterator[tuple[Any, int, Any
         if cursor.peek() == "[":
             yield from ((item, cursor.row, "row") for item in cursor.items())
         elif cursor.take("{"):
-            values, wraps = {}, False
+            values: dict[str, Any] = {}
+            wraps = False
             while not cursor.take("}"):
                 key = str(cursor.value())
                 cursor.expect(":")

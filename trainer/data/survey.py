@@ -76,11 +76,11 @@ class Survey:
                 if sum(other == source for other, _ in self.parts) == 1:
                     raise UserError(f"{part.name} is empty: it has no rows. Add some, or give another file.")
                 notify(f"{part.name} is empty.")
-        for index, source in enumerate(self.sources):
+        for index, given in enumerate(self.sources):
             if not usable[index]:
                 reasons = "; ".join(f"{reason} ({tally.first})" for reason, tally in self.set_aside.items())
                 raise UserError(
-                    f"No row of {source.path} can be used: {reasons or 'its files are empty'}. "
+                    f"No row of {given.path} can be used: {reasons or 'its files are empty'}. "
                     "Check the data, and data.columns."
                 )
 

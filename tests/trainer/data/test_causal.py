@@ -150,6 +150,14 @@ def test_no_token_reaches_from_the_header_into_the_reply(prepare):
     assert trained_texts(task, data.train) == [f"\nindented{END}"]
 
 
+def test_a_tokenizer_without_offsets_finds_the_same_replies(prepare):
+    from transformers import ByT5Tokenizer
+
+    task, data = prepare(TWO_TURNS, tokenizer=ByT5Tokenizer(extra_ids=0), model__chat_template="chatml")
+    assert not task.vocabulary.tokenizer.is_fast
+    assert [text.replace(" ", "") for text in trained_texts(task, data.train)] == [f"a1{END}a2{END}"]
+
+
 def test_a_template_s_refusal_names_the_row(prepare):
     with pytest.raises(UserError, match=r"rows.jsonl, line 2: .*Roles must alternate"):
         prepare(TWO_TURNS, chat(user("a"), user("b"), assistant("c")), template=GEMMA_LIKE)
@@ -190,6 +198,8 @@ def test_arguments_of_any_type_are_rendered_as_written(prepare):
         {"instruction": "q", "context": "c", "response": 7, "category": "qa"},
         {"Question": "q\n\nc", "Answer ": "7"},
         {"prompt": "q\n\nc", "completion": "7"},
+        {"source": "q\n\nc", "target": "7"},
+        chat(user("q\n\nc"), response="7"),
         {"prompt": [user("q\n\nc")], "completion": [assistant("7")]},
         {"prompt": "q\n\nc", "chosen": "7", "rejected": "8"},
         {
