@@ -17,6 +17,9 @@ COMMANDS = {
     "status": "runs",
     "logs": "runs",
     "stop": "runs",
+    "eval": "results",
+    "predict": "results",
+    "export": "results",
     "hardware": "planning",
     "doctor": "planning",
 }

@@ -12,7 +12,7 @@ from shardrun.launcher.hardware.profile import Hardware
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.job_file import load_job
+from shardrun.trainer.config.job_file import JobSource, Overrides, load_job
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.config.run_folder import RunFolder
 from shardrun.trainer.data.examples import DataFacts
@@ -26,7 +26,7 @@ NO_DATA = "/replace/with/your/data"
 _TOKENIZER_FILES = ("tokenizer*.json", "vocab.*", "*.model", "*.tiktoken")
 
 
-def load_job_for_plan(file: str | None, overrides: list[str], model: str | None, data: str | None) -> Job:
+def load_job_for_plan(file: JobSource, overrides: Overrides, model: str | None, data: str | None) -> Job:
     try:
         return load_job(file, overrides, model=model, data=data)
     except UserError as error:
@@ -48,7 +48,7 @@ def _read_facts(task: Task) -> DataFacts:
     from shardrun.trainer.data.prepare import prepare_data
 
     data = prepare_data(task.job, task.encoding())
-    task.configure(data)
+    task.configure(data.label_names)
     return data_facts(task.job, data)
 
 

@@ -21,6 +21,7 @@ from shardrun.launcher.sizing import Request, choose_request, possible_requests
 from shardrun.launcher.slurm_runs import slurm_log
 from shardrun.launcher.starting_point import checkpoint_to_resume, start_from
 from shardrun.launcher.training import claim
+from shardrun.slurm.commands import SlurmError
 from shardrun.slurm.jobs import check_script, submit_script
 from shardrun.slurm.partitions import read_partition
 from shardrun.slurm.script import Script, log_pattern, refuse_secrets, render
@@ -35,6 +36,8 @@ from shardrun.trainer.tasks import load_task
 if TYPE_CHECKING:
     from shardrun.trainer.data.examples import DataFacts
     from shardrun.trainer.tasks.base import Task
+
+_ASKED = ("partition", "account", "qos", "constraint", "nodes", "gres", "cpus-per-task", "mem", "time")
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,14 @@ def _accepted_text(script: Script) -> str:
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder) / "job.sbatch"
         draft.write_text(text, encoding="utf-8")
-        check_script(draft, script.options)
+        try:
+            check_script(draft, script.options)
+        except SlurmError as error:
+            asked = " ".join(f"--{name}={script.options[name]}" for name in _ASKED if name in script.options)
+            raise UserError(
+                f"Slurm would not start this job. {error}\nIt asks for {asked}. "
+                "Change that with slurm.account, slurm.qos, slurm.time, slurm.gpus or slurm.sbatch."
+            ) from None
     return text
 
 

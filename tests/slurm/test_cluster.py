@@ -122,24 +122,34 @@ def test_a_run_begun_on_two_nodes_finishes_on_one_in_an_awkward_folder(job, expe
 
 
 def test_preemption_and_then_a_node_failure(job, expected):
-    run, job_id = submitted(job("preempted", "slow slow", {"nodelist": "n2"}))
+    run, job_id = submitted(job("preempted", "slow slow", {"exclude": "n1"}))
     until_step(run, 2)
-    slurm("sbatch", "-p", "high", "-w", "n2", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 1")
+    slurm(
+        "sbatch",
+        "-p",
+        "high",
+        "-w",
+        job_field(job_id, "NodeList"),
+        "--exclusive",
+        "-o",
+        "/dev/null",
+        "--wrap",
+        "sleep 1",
+    )
     until(run, lambda status: status["state"] == "queued")
     (requeue,) = run.events("requeue")
     assert (requeue["reason"], requeue["step"]) == ("preemption", len(run.events("step")))
 
     until_step(run, requeue["step"] + 2)
-    slurm("scontrol", "update", "nodename=n2", "state=down", "reason=test")
+    slurm("scontrol", "update", f"nodename={job_field(job_id, 'NodeList')}", "state=down", "reason=test")
     until(run, lambda status: status["state"] == "queued")
-    slurm("scontrol", "update", "nodename=n2", "state=resume")
     finished(run, expected)
     assert job_field(job_id, "RestartCnt") == "2"
 
 
 def test_a_cancelled_job_stays_cancelled_and_a_crash_shows_its_error(job):
-    crashing, crashing_id = submitted(job("crashing", "crash", {"nodelist": "n3"}))
-    run, job_id = submitted(job("cancelled", "slow", {"nodelist": "n4"}))
+    crashing, crashing_id = submitted(job("crashing", "crash", {"exclude": "n1"}))
+    run, job_id = submitted(job("cancelled", "slow", {"exclude": "n1"}))
     until_step(run, 1)
     slurm("scancel", job_id)
     assert ended(run)["state"] == "stopped"
@@ -187,7 +197,7 @@ def test_train_and_doctor_use_all_nodes_of_an_allocation(job, expected, folder):
         ({"slurm__partition": "gpu", "slurm__gpus": 17}, "at most 4 nodes of 4 GPUs"),
         ({"slurm__partition": "gpu", "slurm__constraint": "h100"}, "features are: 80gb, a100"),
         ({"execution__nodes": 5}, "at most 4 nodes"),
-        ({"sbatch": {"mem": "900G"}}, "Memory specification"),
+        ({"sbatch": {"mem": "900G"}}, "(?s)would not start.*--mem=900G"),
         ({"sbatch": {"no-such-option": "1"}}, "no-such-option"),
     ],
 )

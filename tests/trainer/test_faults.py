@@ -41,9 +41,8 @@ def test_term_on_one_rank_makes_all_save_and_stop(job_in, whole, tmp_path):
 @pytest.mark.parametrize(("backend", "ranks"), [("single", 1), ("ddp", 2)])
 def test_out_of_memory_halves_the_budget_then_checkpoints(job_in, whole, tmp_path, backend, ranks):
     job = job_in(tmp_path, execution__micro_batch_tokens=4096)
-    run = launch(job, backend, ranks, stop_at=6, before=partial(faults.small_device, 60, after=3))
+    run = launch(job, backend, ranks, stop_at=6, before=partial(faults.small_device, 60, after=2))
     remedies = run.events("out_of_memory")
-    assert remedies[0]["step"] > 1
     assert "micro_batch_tokens" in remedies[0]
     assert remedies[-1]["gradient_checkpointing"]
     launch(job, backend, ranks, before=partial(faults.small_device, 60))

@@ -137,6 +137,7 @@ class StoredSplit:
     """The `Split` of prepared data. It holds no position, so any thread may read it."""
 
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         values = json.loads((folder / "summary.json").read_text())
         for name in ("set_aside", "notes"):
             values[name] = {reason: Tally(**tally) for reason, tally in values[name].items()}

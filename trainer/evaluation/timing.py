@@ -4,9 +4,34 @@ import math
 
 from shardrun.trainer.checkpoint.folder import Best
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.job import Eval
+from shardrun.trainer.config.job import Eval, Job
 
 _FEWEST_EVALUATIONS = 4
+_ROUGE = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+_SCORES = {
+    "causal-lm": ("perplexity",),
+    "seq2seq": (*_ROUGE, "bleu"),
+    "text-classification": ("accuracy", "f1", "macro_f1"),
+    "token-classification": ("precision", "recall", "f1", "accuracy"),
+    "question-answering": ("exact_match", "f1", "answerable_exact_match", "answerable_f1"),
+    "rouge": _ROUGE,
+}
+
+
+def check_best(job: Job, has_rows: bool) -> None:
+    """Before training, as far as the names of the scores can be known then."""
+    if job.eval.best and not has_rows:
+        raise UserError(
+            "eval.best needs rows to score, and none were held out. Set data.eval or data.eval_size."
+        )
+    names = ["loss", *_SCORES[job.task]]
+    for hook in job.eval.hooks:
+        names += (
+            [f"pass@{k}" for k in hook.k] if hook.name == "pass@k" else _SCORES.get(hook.name, [hook.name])
+        )
+    best = (job.eval.best or "loss").removeprefix("eval_").partition("/")[0]
+    if best not in names and not any(":" in name for name in names):
+        raise UserError(f"eval.best: there is no score {job.eval.best!r}. This job has: {', '.join(names)}.")
 
 
 def is_due(settings: Eval, step: int, total_steps: int, steps_per_epoch: int) -> bool:
@@ -27,6 +52,8 @@ def improved(settings: Eval, best: Best | None, step: int, scores: dict[str, flo
     if settings.best is None:
         return None
     name = settings.best if settings.best in scores else settings.best.removeprefix("eval_")
+    if name not in scores and settings.hooks:
+        return None  # Its hook has failed and said so, which must not end the run.
     if name not in scores:
         raise UserError(f"eval.best: there is no score {settings.best!r}. This job has: {', '.join(scores)}.")
     greater = settings.greater_is_better

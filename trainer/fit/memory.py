@@ -90,7 +90,8 @@ def model_state(setup: Setup) -> State:
         weights, gradients, moments = weights / ranks, gradients / ranks, moments / ranks
         # The root stays gathered. A layer is in use, the next is fetched, and each is copied out of a buffer.
         buffers += setup.gathered_bytes(shape.outer) + 3 * setup.gathered_bytes(layer)
-        buffers += (size + 4) * layer.trainable
+        # Adapters' gradients stay whole until the step's last micro-batch.
+        buffers += 4 * trained if setup.job.lora else (size + 4) * layer.trainable
         update = setup.gathered_bytes(shape.outer) + (size + 4) * shape.outer.trainable
     else:
         weights, moments = setup.gathered_bytes(total), (moments + 4 * trained) / ranks
@@ -146,6 +147,11 @@ def activation_bytes(setup: Setup, load: Load, checkpointed: int) -> float:
     return traced.outside.at(load) + inputs + busiest
 
 
+def outside_allocator_bytes(device_kind: str, layout: Layout) -> int:
+    """What a GPU holds that torch does not count."""
+    return _CUDA_CONTEXT_BYTES + _NCCL_BYTES * (layout.backend != "single") if device_kind == "cuda" else 0
+
+
 def predict_memory(
     setup: Setup, state: State, load: Load, checkpointed: int, capacity: int, host_capacity: int
 ) -> Memory:
@@ -155,9 +161,8 @@ def predict_memory(
     process = _PROCESS_BYTES[kind] + _DEEPSPEED_PROCESS_BYTES * setup.zero
     overhead = passing * (1 + _SLACK[kind]) - activations
     optimizer = state.optimizer
-    if kind == "cuda":
-        overhead += _CUDA_CONTEXT_BYTES + _NCCL_BYTES * (layout.backend != "single")
-    else:
+    overhead += outside_allocator_bytes(kind, layout)
+    if kind != "cuda":
         # There is one memory, so offloading moves nothing out of it.
         overhead, optimizer = overhead + process, optimizer + state.offloaded
     parts = [round(part) for part in (state.weights, state.gradients, optimizer, activations, overhead)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,14 +14,18 @@ import torch
 
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.data.examples import IGNORED, Example, PreparedData
+from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.micro_batches import Item, stack
 from shardrun.trainer.model.files import ModelFiles, load_config
 
 if TYPE_CHECKING:
     from shardrun.trainer.backends.base import Backend
-    from shardrun.trainer.data.encoding import Encoding
+    from shardrun.trainer.data.columns import Columns
+    from shardrun.trainer.data.encoding import Encoded, Encoding
+    from shardrun.trainer.evaluation.tallies import Scored, Tally
     from shardrun.trainer.model.vocabulary import Vocabulary
+
+Details = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,16 @@ class Losses(NamedTuple):
     """The sum over the batch's labels, in fp32. It carries the gradient."""
     per_example: torch.Tensor
     """The same sum for each example, in the order given to `collate`, detached."""
+    logits: torch.Tensor | None = None
+    """What `Task.answer` predicts from, by example, detached."""
 
 
 class Task(ABC):
     auto_class: ClassVar[str]
     """The name of the transformers class that loads the model, such as `AutoModelForCausalLM`."""
     peft_type: ClassVar[str]
+    generates: ClassVar[bool] = False
+    """Whether it predicts by writing text from `prompt_of`, rather than by `answer`."""
 
     def __init__(self, job: Job, files: ModelFiles) -> None:
         self.job = job
@@ -61,11 +69,11 @@ class Task(ABC):
     def encoding(self) -> Encoding:
         """How rows become examples."""
 
-    def configure(self, data: PreparedData) -> None:
-        """Writes what the data decides, such as label names, into the model's config."""
-        if data.label_names:
-            self.config.id2label = dict(enumerate(data.label_names))
-            self.config.label2id = {name: index for index, name in enumerate(data.label_names)}
+    def configure(self, label_names: Sequence[str]) -> None:
+        """Writes what the data decides into the model's config."""
+        if label_names:
+            self.config.id2label = dict(enumerate(label_names))
+            self.config.label2id = {name: index for index, name in enumerate(label_names)}
 
     @abstractmethod
     def collate(self, examples: Sequence[Example]) -> Batch: ...
@@ -99,6 +107,38 @@ class Task(ABC):
     def own_forward(self, model: Any) -> AbstractContextManager[None]:
         """Inside this, the model takes ordinary padded inputs, as generation needs."""
         return nullcontext()
+
+    def tallies(self) -> list[Tally]:
+        """The scores that its field reports, besides the loss."""
+        return []
+
+    def prompt_of(self, example: Example, details: Details) -> Sequence[int] | None:
+        """The tokens to generate from, if the example has something to generate."""
+        return example.input_ids.tolist()
+
+    def stop_ids(self, model: Any) -> list[int]:
+        own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        own = own if isinstance(own, list) else [] if own is None else [own]
+        return list(dict.fromkeys([*self.vocabulary.stop_ids, *own]))
+
+    def answer(self, windows: Sequence[tuple[Details, Any]]) -> Scored:
+        """One row's `prediction`, from the details and the logits of each of its examples."""
+        raise NotImplementedError(f"{self.job.task} predicts by generating")
+
+    def shown(self, example: Example, details: Details) -> Scored:
+        """The row's `input` and its `reference` or `references`, to be written beside the prediction."""
+        raise NotImplementedError(f"{self.job.task} predicts by generating")
+
+    def in_words(self, answer: Scored) -> str:
+        return str(answer["prediction"])
+
+    @abstractmethod
+    def typed_input(self, encoding: Any, text: Any, second: str | None) -> list[Encoded]:
+        """The examples to predict from, for what a person typed."""
+
+    @abstractmethod
+    def row_input(self, encoding: Any, columns: Columns) -> Callable[[dict[str, Any]], list[Encoded]]:
+        """The same for each row of a file, which need not hold the answer."""
 
     def padded(self, rows: Sequence[np.ndarray], fill: int) -> torch.Tensor:
         width = -(-max(len(row) for row in rows) // self.pad_multiple) * self.pad_multiple

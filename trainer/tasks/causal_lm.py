@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.data.causal import CausalEncoding
+from shardrun.trainer.data.causal_prompts import prompt_reader
+from shardrun.trainer.data.columns import Columns
+from shardrun.trainer.data.encoding import Encoded
 from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.micro_batches import Item, pack
 from shardrun.trainer.data.prefixes import group_by_prefix, needed_tokens, ungrouped
@@ -20,11 +24,10 @@ from shardrun.trainer.model.head import LogitRule, head_loss
 from shardrun.trainer.model.last_layer import LastMlpOnLabels
 from shardrun.trainer.model.packing import flatten
 from shardrun.trainer.model.skeleton import base_of, layers_of
-from shardrun.trainer.tasks.base import Batch, Losses, Task
+from shardrun.trainer.tasks.base import Batch, Details, Losses, Task
 
 if TYPE_CHECKING:
     from shardrun.trainer.backends.base import Backend
-    from shardrun.trainer.data.encoding import Encoding
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +35,13 @@ log = logging.getLogger(__name__)
 class CausalLm(Task):
     auto_class = "AutoModelForCausalLM"
     peft_type = "CAUSAL_LM"
+    generates = True
 
     flat = False
     share_prefix = False
     kernel = "sdpa"
 
-    def encoding(self) -> Encoding:
-        from shardrun.trainer.data.causal import CausalEncoding
-
+    def encoding(self) -> CausalEncoding:
         return CausalEncoding(self.job, self.vocabulary, self.config)
 
     def blank_example(self) -> Example:
@@ -154,6 +156,18 @@ class CausalLm(Task):
             return "its attention cannot be replaced"
         windows = check.window_objection(self.config, flat["packing"].windows_seen, longest)
         return windows or check.loss_objection(losses, own, plan.precision)
+
+    def prompt_of(self, example: Example, details: Details) -> Sequence[int] | None:
+        return (
+            example.input_ids[: details["prompt_length"]].tolist() if details.get("prompt_length") else None
+        )
+
+    def typed_input(self, encoding: CausalEncoding, text: Any, second: str | None) -> list[Encoded]:
+        return [Encoded(encoding.encode_prompt(text if second is None else f"{text}\n\n{second}"), [], 0)]
+
+    def row_input(self, encoding: CausalEncoding, columns: Columns) -> Callable[[Details], list[Encoded]]:
+        prompt_in = prompt_reader(encoding, columns)
+        return lambda row: [Encoded(prompt_in(row), [], 0)]
 
     @contextmanager
     def own_forward(self, model: Any) -> Iterator[None]:

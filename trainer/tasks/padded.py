@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from shardrun.trainer.data.examples import IGNORED, Example, PreparedData
+from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.tasks.base import Losses, Task
 
 
 class PaddedTask(Task):
-    def configure(self, data: PreparedData) -> None:
-        super().configure(data)
+    def configure(self, label_names: Sequence[str]) -> None:
+        super().configure(label_names)
         # A decoder used as a classifier finds each text's last token by this id.
         self.config.pad_token_id = self.vocabulary.pad_id
 
@@ -41,4 +41,4 @@ def summed_cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> Losses:
         logits.flatten(0, -2).float(), labels.flatten(), ignore_index=IGNORED, reduction="none"
     )
     per_example = losses.view(len(labels), -1).sum(1)
-    return Losses(per_example.sum(), per_example.detach())
+    return Losses(per_example.sum(), per_example.detach(), logits.detach())

@@ -1,7 +1,7 @@
 """The span of a context that answers a question, or none."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,10 +10,11 @@ import torch
 
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.encoding import ColumnShape, Encoded, EncodedRow, Encoding, Roles
-from shardrun.trainer.data.examples import IGNORED, Example, PreparedData
+from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.rows import RowError, SetAside, as_text, cell, joined_text, keyed, structured
 from shardrun.trainer.data.windows import Framed, frame, window_overlap
-from shardrun.trainer.tasks.base import Batch, Losses
+from shardrun.trainer.evaluation.tallies import Answers, Scored, Tally
+from shardrun.trainer.tasks.base import Batch, Details, Losses
 from shardrun.trainer.tasks.padded import PaddedTask, summed_cross_entropy, without_labels
 
 _QUESTIONS = ("question", "query")
@@ -21,6 +22,7 @@ _CONTEXTS = ("context", "passage", "paragraph", "document", "text")
 _ANSWERS = ("answers", "answer", "answer_text")
 _REPAIRED = "the answer's offset was wrong, and the nearest match in the context is used"
 _NOT_FOUND = "the answer is not in the context"
+_LONGEST_ANSWER_TOKENS = 30
 
 
 class _Record(NamedTuple):
@@ -160,6 +162,17 @@ class QuestionEncoding(Encoding):
         return EncodedRow(examples, cut, [_REPAIRED] * repaired + [_NOT_FOUND] * lost)
 
 
+def _best_span(details: Details, logits: np.ndarray) -> tuple[float, str]:
+    inside = [position for position, offset in enumerate(details["offsets"]) if offset]
+    if not inside:
+        return -np.inf, ""
+    sums = logits[0, inside, None] + logits[1, inside]
+    length = np.array(inside) - np.array(inside)[:, None]
+    sums[(length < 0) | (length >= _LONGEST_ANSWER_TOKENS)] = -np.inf
+    first, last = (details["offsets"][inside[at]] for at in np.unravel_index(sums.argmax(), sums.shape))
+    return float(sums.max()), details["context"][first[0] : last[1]].strip()
+
+
 class QuestionAnswering(PaddedTask):
     auto_class = "AutoModelForQuestionAnswering"
     peft_type = "QUESTION_ANS"
@@ -167,8 +180,8 @@ class QuestionAnswering(PaddedTask):
     def encoding(self) -> QuestionEncoding:
         return QuestionEncoding(self.job, self.vocabulary, self.config)
 
-    def configure(self, data: PreparedData) -> None:
-        super().configure(data)
+    def configure(self, label_names: Sequence[str]) -> None:
+        super().configure(label_names)
         self.config.num_labels = 2
 
     def label_count(self, example: Example) -> int:
@@ -187,10 +200,34 @@ class QuestionAnswering(PaddedTask):
 
     def loss(self, model: Any, inputs: dict[str, Any]) -> Losses:
         both = summed_cross_entropy(self.span_logits(model, inputs), inputs["labels"])
-        return Losses(both.total / 2, both.per_example / 2)
+        return Losses(both.total / 2, both.per_example / 2, both.logits)
 
     def blank_example(self) -> Example:
         return Example(self.blank_tokens(), np.zeros(2, np.int64))
+
+    def tallies(self) -> list[Tally]:
+        return [Answers()]
+
+    def answer(self, windows: Sequence[tuple[Details, Any]]) -> Scored:
+        """The best span of any window, unless every window rates no answer higher."""
+        score, text = max((_best_span(*window) for window in windows), key=lambda span: span[0])
+        none = min(float(logits[:, details["null_position"]].sum()) for details, logits in windows)
+        return {"prediction": text if score >= none else "", "score": round(score - none, 4)}
+
+    def shown(self, example: Example, details: Details) -> Scored:
+        return {"input": details["question"], "references": details["answers"]}
+
+    def in_words(self, answer: Scored) -> str:
+        return answer["prediction"] or "(no answer)"
+
+    def typed_input(self, encoding: QuestionEncoding, text: str, second: str | None) -> list[Encoded]:
+        if not second:
+            raise RowError("a question needs the text to answer it from. Pass --context")
+        return encoding.encode_input(text, second)
+
+    def row_input(self, encoding: QuestionEncoding, columns: Columns) -> Callable[[Details], list[Encoded]]:
+        roles = columns.require("question", _QUESTIONS), columns.require("context", _CONTEXTS)
+        return lambda row: encoding.encode_input(*(joined_text(row, names) for names in roles))
 
 
 TASK = QuestionAnswering

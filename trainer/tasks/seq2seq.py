@@ -1,6 +1,6 @@
 """A source text in, a target text out: summaries, translations, rewrites."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shardrun.trainer.config.errors import UserError
@@ -9,8 +9,10 @@ from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.encoding import ColumnShape, Encoded, EncodedRow, Encoding, Roles
 from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.rows import Row, SetAside, cell, joined_text, keyed, structured
+from shardrun.trainer.evaluation.tallies import Tally
+from shardrun.trainer.evaluation.text_overlap import Bleu, Rouge
 from shardrun.trainer.model.files import ModelFiles
-from shardrun.trainer.tasks.base import Batch, Losses
+from shardrun.trainer.tasks.base import Batch, Details, Losses
 from shardrun.trainer.tasks.padded import PaddedTask, summed_cross_entropy, without_labels
 
 _SOURCES = (
@@ -40,11 +42,26 @@ def _sentences(value: Any) -> Any:
     )
 
 
+def _flat_columns(columns: Columns) -> Columns:
+    return Columns([Row(_unnested(row), 0, "row") for row in columns.rows], columns.given)
+
+
+def _source_columns(columns: Columns) -> Roles:
+    # Beside a `target`, a `source` is the text; elsewhere it often says where the row came from.
+    source = columns.require("source", ("source", *_SOURCES) if "target" in columns.names else _SOURCES)
+    context = tuple(name for name in ("input", "context") if name in columns.names)
+    continued = context and "source" not in columns.given and source[0] in ("instruction", "question")
+    return {"source": source, **({"context": context} if continued else {})}
+
+
+def _source(row: dict[str, Any], columns: Roles) -> str:
+    names = [*columns["source"], *(name for name in columns.get("context", ()) if name in row)]
+    return joined_text({name: _sentences(cell(row, name)) for name in names}, names)
+
+
 def _read(row: dict[str, Any], columns: Roles) -> tuple[str, list[str]]:
     row = _unnested(row)
-    names = [*columns["source"], *(name for name in columns.get("context", ()) if name in row)]
-    source = joined_text({name: _sentences(cell(row, name)) for name in names}, names)
-    targets = []
+    source, targets = _source(row, columns), []
     for name in columns["target"]:
         value = cell(row, name)
         targets += [
@@ -61,13 +78,9 @@ class Seq2SeqEncoding(Encoding):
 
     def shape(self, columns: Columns) -> ColumnShape:
         columns.only(("source", "target"), self.job.task)
-        columns = Columns([Row(_unnested(row), 0, "row") for row in columns.rows], columns.given)
-        # Beside a `target`, a `source` is the text; elsewhere it often says where the row came from.
-        source = columns.require("source", ("source", *_SOURCES) if "target" in columns.names else _SOURCES)
-        roles = {"source": source, "target": columns.require("target", _TARGETS, source)}
-        if "source" not in columns.given and source[0] in ("instruction", "question"):
-            context = tuple(name for name in ("input", "context") if name in columns.names)
-            roles |= {"context": context} if context else {}
+        columns = _flat_columns(columns)
+        source = _source_columns(columns)
+        roles = {**source, "target": columns.require("target", _TARGETS, source["source"])}
         return ColumnShape("text pairs", roles, _read)
 
     def length_limits(self) -> str:
@@ -105,6 +118,7 @@ class Seq2SeqEncoding(Encoding):
 class Seq2Seq(PaddedTask):
     auto_class = "AutoModelForSeq2SeqLM"
     peft_type = "SEQ_2_SEQ_LM"
+    generates = True
 
     def __init__(self, job: Job, files: ModelFiles) -> None:
         super().__init__(job, files)
@@ -135,6 +149,16 @@ class Seq2Seq(PaddedTask):
 
     def blank_example(self) -> Example:
         return Example(self.blank_tokens(), self.blank_tokens())
+
+    def tallies(self) -> list[Tally]:
+        return [Rouge(), Bleu()]
+
+    def typed_input(self, encoding: Seq2SeqEncoding, text: str, second: str | None) -> list[Encoded]:
+        return [Encoded(encoding.encode_input(text if second is None else f"{text}\n\n{second}"), [], 0)]
+
+    def row_input(self, encoding: Seq2SeqEncoding, columns: Columns) -> Callable[[Details], list[Encoded]]:
+        roles = _source_columns(_flat_columns(columns))
+        return lambda row: self.typed_input(encoding, _source(_unnested(row), roles), None)
 
 
 TASK = Seq2Seq

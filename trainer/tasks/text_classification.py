@@ -1,7 +1,7 @@
 """One class for a text or a pair of texts."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +10,10 @@ import torch
 from shardrun.trainer.data.classes import RESPELLED, ClassEncoding, written_label
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.encoding import ColumnShape, Encoded, EncodedRow, Roles
-from shardrun.trainer.data.examples import IGNORED, Example, PreparedData
+from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.rows import RowError, SetAside, cell, joined_text
-from shardrun.trainer.tasks.base import Batch, Losses
+from shardrun.trainer.evaluation.tallies import Classes, Scored, Tally
+from shardrun.trainer.tasks.base import Batch, Details, Losses
 from shardrun.trainer.tasks.padded import PaddedTask, summed_cross_entropy, without_labels
 
 _LABELS = (
@@ -53,6 +54,14 @@ def _read(row: dict[str, Any], columns: Roles) -> _Record:
     return _Record(text, pair, label)
 
 
+def _text_columns(columns: Columns, label: tuple[str, ...]) -> Roles:
+    pairs = [] if "text" in columns.given else [pair for pair in _PAIRS if set(pair) <= set(columns.names)]
+    others = [name for name in columns.names if name not in label]
+    text = columns.require("text", pairs[0][:1] if pairs else others if len(others) == 1 else _TEXTS, label)
+    pair = columns.find("text_pair", pairs[0][1:] if pairs else ())
+    return {"text": text, **({"text_pair": pair} if pair else {})}
+
+
 class ClassificationEncoding(ClassEncoding):
     known_columns = frozenset((*_LABELS, *_TEXTS, *(name for pair in _PAIRS for name in pair)))
 
@@ -63,17 +72,7 @@ class ClassificationEncoding(ClassEncoding):
             raise RowError(
                 "data.columns.label names several columns, and a row can have only one label. Keep one"
             )
-        pairs = (
-            [] if "text" in columns.given else [pair for pair in _PAIRS if set(pair) <= set(columns.names)]
-        )
-        others = [name for name in columns.names if name not in label]
-        text = columns.require(
-            "text", pairs[0][:1] if pairs else others if len(others) == 1 else _TEXTS, label
-        )
-        pair = columns.find("text_pair", pairs[0][1:] if pairs else ())
-        return ColumnShape(
-            "labelled text", {"text": text, **({"text_pair": pair} if pair else {}), "label": label}, _read
-        )
+        return ColumnShape("labelled text", {**_text_columns(columns, label), "label": label}, _read)
 
     def labels_of(self, record: _Record) -> list[str]:
         return [record.label]
@@ -109,8 +108,8 @@ class TextClassification(PaddedTask):
     def encoding(self) -> ClassificationEncoding:
         return ClassificationEncoding(self.job, self.vocabulary, self.config)
 
-    def configure(self, data: PreparedData) -> None:
-        super().configure(data)
+    def configure(self, label_names: Sequence[str]) -> None:
+        super().configure(label_names)
         self.config.problem_type = "single_label_classification"
 
     def collate(self, examples: Sequence[Example]) -> Batch:
@@ -123,6 +122,26 @@ class TextClassification(PaddedTask):
 
     def blank_example(self) -> Example:
         return Example(self.blank_tokens(), np.zeros(1, np.int64))
+
+    def tallies(self) -> list[Tally]:
+        return [Classes()]
+
+    def answer(self, windows: Sequence[tuple[Details, Any]]) -> Scored:
+        chance, best = torch.from_numpy(windows[0][1]).softmax(dim=0).max(dim=0)
+        return {"prediction": self.config.id2label[int(best)], "score": round(float(chance), 4)}
+
+    def shown(self, example: Example, details: Details) -> Scored:
+        text = self.vocabulary.tokenizer.decode(example.input_ids, skip_special_tokens=True)
+        return {"input": text, "reference": details["label"]}
+
+    def typed_input(self, encoding: ClassificationEncoding, text: str, second: str | None) -> list[Encoded]:
+        return [encoding.encode_input(text, second)]
+
+    def row_input(
+        self, encoding: ClassificationEncoding, columns: Columns
+    ) -> Callable[[Details], list[Encoded]]:
+        roles = _text_columns(columns, tuple(name for name in _LABELS if name in columns.names)[:1])
+        return lambda row: [encoding.encode_input(*(joined_text(row, names) for names in roles.values()))]
 
 
 TASK = TextClassification

@@ -1,7 +1,7 @@
 """A tag for each word, such as named entities in IOB form."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,7 +14,8 @@ from shardrun.trainer.data.encoding import ColumnShape, Encoded, EncodedRow, Rol
 from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.rows import RowError, SetAside, as_text, cell, structured
 from shardrun.trainer.data.windows import Framed, frame, window_overlap
-from shardrun.trainer.tasks.base import Batch, Losses
+from shardrun.trainer.evaluation.tallies import Entities, Scored, Tally
+from shardrun.trainer.tasks.base import Batch, Details, Losses
 from shardrun.trainer.tasks.padded import PaddedTask, summed_cross_entropy, without_labels
 
 _TOKENS = ("tokens", "words", "sentence", "text")
@@ -145,6 +146,40 @@ class TokenClassification(PaddedTask):
 
     def blank_example(self) -> Example:
         return Example(self.blank_tokens(), np.zeros_like(self.blank_tokens()))
+
+    def tallies(self) -> list[Tally]:
+        return [Entities()]
+
+    def answer(self, windows: Sequence[tuple[Details, Any]]) -> Scored:
+        tags = [
+            self.config.id2label[int(logits[position].argmax())]
+            for details, logits in windows
+            for position, word in enumerate(details["word_ids"])
+            if word is not None
+        ]
+        return {"prediction": tags, "words": windows[0][0]["words"]}
+
+    def shown(self, example: Example, details: Details) -> Scored:
+        return {"input": " ".join(details["words"]), "reference": details["tags"]}
+
+    def in_words(self, answer: Scored) -> str:
+        return "\n".join(
+            f"{word}\t{tag}" for word, tag in zip(answer["words"], answer["prediction"], strict=True)
+        )
+
+    def _windows(self, encoding: TaggingEncoding, words: list[str]) -> list[Encoded]:
+        if not words:
+            raise SetAside("the sentence is empty")
+        return [
+            replace(each, details={**each.details, "words": words}) for each in encoding.encode_input(words)
+        ]
+
+    def typed_input(self, encoding: TaggingEncoding, text: str, second: str | None) -> list[Encoded]:
+        return self._windows(encoding, text.split())
+
+    def row_input(self, encoding: TaggingEncoding, columns: Columns) -> Callable[[Details], list[Encoded]]:
+        column = columns.require("tokens", _TOKENS)[0]
+        return lambda row: self._windows(encoding, [as_text(word, "a token") for word in _items(row, column)])
 
 
 TASK = TokenClassification

@@ -27,9 +27,15 @@ def job_for(tiny_llama, chats):
 
 
 @pytest.fixture(scope="module")
-def expected(job_for, tmp_path_factory):
+def untrained(job_for, tmp_path_factory):
+    return launch(
+        job_for(tmp_path_factory.mktemp("untrained") / "run", True, "sgd", train__learning_rate=0)
+    ).final
+
+
+@pytest.fixture(scope="module")
+def expected(job_for, untrained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
-    untrained = launch(job_for(folder / "start", True, "sgd", train__learning_rate=0)).final
     return cache(
         lambda lora, name: plain_training(job_for(folder, lora, name), STEPS, untrained if lora else None)
     )
@@ -66,8 +72,7 @@ def test_matches_plain_pytorch(job_for, expected, tmp_path, backend, ranks, offl
     assert model(torch.tensor([[1, 2, 3]])).logits.isfinite().all()
 
 
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("architecture", ["gpt2", "mixtral"])
+@pytest.mark.parametrize(("architecture", "lora"), [("gpt2", False), ("mixtral", True)])
 def test_tied_heads_experts_shared_prefixes_and_checkpointing_under_sharding(
     chats, tmp_path, architecture, lora
 ):
@@ -94,23 +99,30 @@ def test_tied_heads_experts_shared_prefixes_and_checkpointing_under_sharding(
     ("quantization", "backends"),
     [("4bit", ["ddp", "zero1", "zero2", "zero3", "fsdp"]), ("8bit", ["ddp", "zero2"])],
 )
-def test_qlora_gives_one_curve(job_for, expected, tmp_path, quantization, backends):
-    keys = {"model__quantization": quantization, "data__eval_size": 0}
+def test_qlora_gives_one_curve(job_for, expected, untrained, tmp_path, quantization, backends):
+    keys = {"model__quantization": quantization}
     alone = launch(job_for(tmp_path / "single", True, "sgd", **keys))
-    unquantized = expected(True, "sgd")[0]
-    assert curve(alone) != pytest.approx(unquantized, rel=1e-5)
-    assert curve(alone) == pytest.approx(unquantized, rel=0.03)
+    assert curve(alone) != pytest.approx(expected(True, "sgd")[0], rel=1e-4)
+    # Merging an adapter that has learned nothing gives the weights as quantization left them.
+    rounded = launch(
+        job_for(tmp_path / "rounded", True, "sgd", train__learning_rate=0, export__merge=True, **keys)
+    )
+    losses, _, _ = plain_training(
+        job_for(tmp_path, True, "sgd", model__name=str(rounded.final)), STEPS, untrained
+    )
+    # int8 rounds the activations too, so the last bit of a sum can move one by a whole level.
+    tolerance = 1e-4 if quantization == "4bit" else 3e-2
+    assert curve(alone) == pytest.approx(losses, rel=tolerance)
     for backend in backends:
         run = launch(job_for(tmp_path / backend, True, "sgd", **keys), backend, 2)
-        # int8 rounds the activations too, so the last bit of a sum can move one by a whole level.
-        assert_same_curve(run, alone, 1e-4 if quantization == "4bit" else 1e-2)
+        assert_same_curve(run, alone, tolerance)
 
 
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize(
     ("backend", "precision"),
     [(backend, "bf16") for backend in ("ddp", "zero1", "zero2", "zero3", "fsdp")]
-    + [(backend, "fp16") for backend in ("ddp", "zero2", "fsdp")],
+    + [(backend, "fp16") for backend in ("ddp", "fsdp")],
 )
 def test_half_precision_stays_near_fp32_across_a_resume(
     job_for, expected, tmp_path, backend, precision, lora

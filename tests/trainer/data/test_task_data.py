@@ -53,7 +53,7 @@ def prepare(tmp_path, models):
 )
 def test_a_padded_batch_has_the_model_s_own_loss_of_each_example_alone(prepare, tiny_llama, name, decoder):
     task, data = prepare(name, ROWS[name], model=tiny_llama if decoder else None)
-    task.configure(data)
+    task.configure(data.label_names)
     task.pad_multiple = 8
     model = getattr(transformers, task.auto_class).from_config(task.config).eval()
     examples = [data.train[index] for index in range(len(data.train))]

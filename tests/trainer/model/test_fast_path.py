@@ -46,7 +46,7 @@ PADDED = {
 @pytest.fixture(scope="module")
 def loaded(tmp_path_factory, chats):
     @cache
-    def load(architecture, kernel="sdpa"):
+    def load(architecture, kernel="auto"):
         folder = make_model(
             tmp_path_factory.mktemp(architecture), architecture, **(FLAT | PADDED)[architecture]
         )

@@ -1,0 +1,284 @@
+"""shardrun at its defaults against TRL and the Hugging Face Trainer, on the same token ids, in alternating runs.
+
+    scripts/setup benchmark
+    python scripts/benchmark_speed.py DATA_FOLDER [CASE ...] [--repeats 3] [--search]
+
+DATA_FOLDER holds chat/dolly-train.json, chat/long-system-prompt.jsonl and classification/banking77-train.csv.
+On a GPU, or with --no-hub, the decoder is built from a config, with a tokenizer learned from the data.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.job_file import load_job
+from shardrun.trainer.config.run_folder import RunFolder
+from shardrun.trainer.data.order import Order
+from shardrun.trainer.data.prepare import prepare_data
+from shardrun.trainer.tasks import load_task
+
+CUDA = torch.cuda.is_available()
+DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOLLY, LONG = "chat/dolly-train.json", "chat/long-system-prompt.jsonl"
+BATCH = 16
+
+
+def batches_of(size: int, **more: Any) -> dict[str, Any]:
+    return {"per_device_train_batch_size": size, "gradient_checkpointing": False, **more}
+
+
+GROUPED = {"train_sampling_strategy": "group_by_length"}
+TRIED = {
+    "batch 1": batches_of(1),
+    "batch 2, grouped by length": batches_of(2, **GROUPED),
+    "batch 4, grouped by length": batches_of(4, **GROUPED),
+    "batch 4, padding-free": batches_of(4, padding_free=True),
+    "batch 16, grouped by length": batches_of(16, **GROUPED),
+    "batch 16, padding-free": batches_of(16, padding_free=True),
+}
+# What --search found fastest on a CPU. On a GPU the search always runs.
+BEST_ON_A_CPU = "batch 1"
+
+
+@dataclass(frozen=True)
+class Case:
+    file: str
+    rows: int
+    rivals: dict[str, tuple[str, dict[str, Any]]]
+    keys: dict[str, Any] = field(default_factory=dict)
+    model: str = DECODER
+
+
+BEST = ("trl", TRIED[BEST_ON_A_CPU])
+CASES = {
+    "dolly": Case(DOLLY, 32, {"TRL at its best": BEST, "TRL's defaults": ("trl", {})}),
+    "long-prompt": Case(LONG, 16, {"TRL at its best": BEST}),
+    "padded": Case(DOLLY, 32, {"Trainer, padded batches of 8": ("trainer", batches_of(8))}),
+    "full": Case(DOLLY, 16, {"Trainer at its best": ("trainer", batches_of(1))}, {"lora": False}),
+    "banking77": Case(
+        "classification/banking77-train.csv",
+        320,
+        {"Trainer at its best": ("trainer", batches_of(16, **GROUPED))},
+        {"task": "text-classification"},
+        "distilbert/distilbert-base-uncased",
+    ),
+    "two-ranks": Case(
+        DOLLY, 32, {"one rank of one thread": ("shardrun", {})}, {"execution.processes_per_node": 2}
+    ),
+}
+
+
+class Timing(NamedTuple):
+    seconds: float
+    first_loss: float
+    peak_bytes: int
+    flops: float = 0.0
+
+
+def run(command: list[str], threads: int | None = None) -> tuple[str, int]:
+    """The output, and the most resident memory of any of its processes."""
+    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        _, status, usage = os.wait4(
+            subprocess.Popen(command, stdout=output, stderr=errors, env=environment).pid, 0
+        )
+        output.seek(0), errors.seek(0)
+        if status:
+            raise RuntimeError(errors.read()[-2000:])
+        return output.read(), usage.ru_maxrss * 1024
+
+
+def time_shardrun(job: Job, threads: int | None) -> Timing:
+    folder = RunFolder.of(job)
+    folder.clear()
+    folder.write_job(job)
+    # One process needs no launcher, whose start is not part of a step's time.
+    alone = job.execution.processes_per_node in ("auto", 1)
+    entry = ["shardrun.trainer"] if alone else ["shardrun.launcher", "train"]
+    _, peak = run([sys.executable, "-m", *entry, str(folder.job_file)], threads)
+    steps, plan = folder.events("step"), folder.read_plan()
+    assert plan is not None
+    flops = plan.flops_per_token * sum(step["computed_tokens"] for step in steps)
+    return Timing(
+        sum(step["seconds"] for step in steps),
+        steps[0]["loss"],
+        steps[-1]["peak_memory"] if CUDA else peak,
+        flops,
+    )
+
+
+def time_rival(spec: dict[str, Any], library: str, settings: dict[str, Any]) -> Timing:
+    script = Path(__file__).with_name("benchmark_rival.py")
+    output, peak = run(
+        [sys.executable, str(script), json.dumps(spec | {"library": library, "settings": settings})]
+    )
+    return Timing(**{"peak_bytes": peak, **json.loads(output.splitlines()[-1])})
+
+
+def matmul_rate() -> float:
+    """Operations a second in large products, at best."""
+    size, device, dtype = (8192, "cuda", torch.bfloat16) if CUDA else (2048, "cpu", torch.float32)
+    matrix, best = torch.randn(size, size, device=device, dtype=dtype), 0.0
+    for _ in range(10):
+        began = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        best = max(best, 2 * size**3 / (time.perf_counter() - began))
+    return best
+
+
+def decoder_from_config(folder: Path, data: Path) -> str:
+    """Llama-3.2-1B's shape on a GPU, SmolLM2-135M's on a CPU, with random weights."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    from support.tiny import make_model, make_tokenizer
+
+    corpus = [(data / name).read_text() for name in (DOLLY, LONG)]
+    shape = (2048, 8192, 16, 32, 8, 128256) if CUDA else (576, 1536, 30, 9, 3, 49152)
+    names = (
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "num_key_value_heads",
+    )
+    sizes = dict(zip((*names, "vocab_size"), shape, strict=True))
+    tokenizer = make_tokenizer(corpus=corpus, vocab_size=16000)
+    return str(
+        make_model(
+            folder,
+            tokenizer=tokenizer,
+            head_dim=64,
+            tie_word_embeddings=True,
+            initializer_range=0.02,
+            **sizes,
+        )
+    )
+
+
+def prepare(case: Case, model: str, data: Path, folder: Path) -> tuple[Job, dict[str, Any], int]:
+    """The job, what a rival needs to train on the same examples in the same order, and their tokens."""
+    keys = {
+        "output": str(folder / "run"),
+        "data.eval_size": 0,
+        "data.max_samples": case.rows * (6 if CUDA else 1),
+    }
+    keys |= {} if CUDA else {"execution.precision": "fp32"}
+    job = load_job(None, keys | case.keys, model=model, data=str(data / case.file))
+    prepared = prepare_data(job, load_task(job).encoding())
+    order = Order(job, prepared.train)
+    examples = [prepared.train[i] for step in range(1, order.total_steps + 1) for i in order.indices(step)]
+    rows = (
+        {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()} for example in examples
+    )
+    (folder / "ids.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    spec = {"ids": str(folder / "ids.jsonl"), "model": model, "output": str(folder / "rival"), "batch": BATCH}
+    spec |= {"lora": job.lora is not None, "labels": len(prepared.label_names)}
+    return job, spec, sum(len(example.input_ids) for example in examples)
+
+
+def search(spec: dict[str, Any], library: str, tokens: int) -> dict[str, Any]:
+    seconds = {}
+    for name, settings in TRIED.items():
+        if (library == "trl" or "padding_free" not in settings) and (
+            CUDA or spec["labels"] or "16" not in name
+        ):
+            try:
+                seconds[name] = time_rival(spec, library, settings).seconds
+                print(f"  {name}: {tokens / seconds[name]:,.0f} tokens/s", file=sys.stderr, flush=True)
+            except RuntimeError as error:
+                print(f"  {name} failed: {str(error).strip().splitlines()[-1]}", file=sys.stderr)
+    return TRIED[min(seconds, key=seconds.__getitem__)]
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def compare(name: str, model: str, arguments: argparse.Namespace, folder: Path) -> None:
+    case = CASES[name]
+    job, spec, tokens = prepare(case, model, arguments.data, folder)
+    rivals = {
+        title: (
+            library,
+            search(spec, library, tokens) if "best" in title and (arguments.search or CUDA) else settings,
+        )
+        for title, (library, settings) in case.rivals.items()
+    }
+    ours: list[Timing] = []
+    theirs: dict[str, list[Timing]] = {title: [] for title in rivals}
+    for _ in range(arguments.repeats):
+        ours.append(time_shardrun(job, 1 if name == "two-ranks" else None))
+        for title, (library, settings) in rivals.items():
+            one_rank = job.updated({"execution.processes_per_node": 1})
+            timing = (
+                time_shardrun(one_rank, 1) if library == "shardrun" else time_rival(spec, library, settings)
+            )
+            # A new classifier's weights are drawn otherwise, and grouping by length changes the first batch.
+            comparable = not spec["labels"] and "train_sampling_strategy" not in settings
+            if comparable and abs(timing.first_loss / ours[-1].first_loss - 1) > (1e-2 if CUDA else 1e-3):
+                raise SystemExit(
+                    f"The first losses differ: {ours[-1].first_loss} and {timing.first_loss} ({title})."
+                )
+            theirs[title].append(timing)
+    seconds = statistics.median(timing.seconds for timing in ours)
+    share = ours[0].flops / seconds / matmul_rate()
+    for title, timings in theirs.items():
+        pairs = list(zip(ours, timings, strict=True))
+        cells = [
+            name,
+            title,
+            spread([their.seconds / our.seconds for our, their in pairs]),
+            spread([our.peak_bytes / their.peak_bytes for our, their in pairs]),
+            f"{tokens / seconds:,.0f}",
+            f"{statistics.median(timing.peak_bytes for timing in ours) / 2**30:.2f}",
+            f"{share:.0%}",
+            f"{ours[0].first_loss:.4f}, {timings[0].first_loss:.4f}",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", type=Path)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"Of {', '.join(CASES)}. Absent: all.")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--search", action="store_true", help="Try each rival's settings first, and take the fastest."
+    )
+    parser.add_argument("--no-hub", action="store_true", default=CUDA)
+    arguments = parser.parse_args()
+    arguments.data = arguments.data.absolute()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"no such case: {min(unknown)}")
+    left_out = {"banking77"} if arguments.no_hub else set()
+    left_out |= {"two-ranks"} if CUDA else set()
+    print(f"On {torch.cuda.get_device_name() if CUDA else f'{torch.get_num_threads()} CPU threads'}:\n")
+    print(
+        "| case | against | speed ratio | memory ratio | tokens/s | peak GiB | of matmul rate | first losses |"
+    )
+    print("|---" * 8 + "|")
+    with tempfile.TemporaryDirectory() as scratch:
+        built = decoder_from_config(Path(scratch) / "model", arguments.data) if arguments.no_hub else None
+        for name in arguments.cases or [name for name in CASES if name not in left_out]:
+            compare(
+                name,
+                built if built and CASES[name].model == DECODER else CASES[name].model,
+                arguments,
+                Path(scratch),
+            )
+
+
+if __name__ == "__main__":
+    main()
