@@ -17,6 +17,7 @@ COMMANDS = {
     "status": "runs",
     "logs": "runs",
     "stop": "runs",
+    "report": "reporting",
     "eval": "results",
     "predict": "results",
     "export": "results",

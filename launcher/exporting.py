@@ -3,12 +3,19 @@
 import shutil
 from pathlib import Path
 
-from shardrun.launcher.results import export_to, find_checkpoint, job_of
+from shardrun.launcher.results import (
+    export_to,
+    find_checkpoint,
+    job_for_result,
+    job_of,
+    label_names,
+    scores_at,
+)
 from shardrun.trainer.checkpoint.folder import saved_steps
 from shardrun.trainer.checkpoint.hub import PushError, check_push, push
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.run_folder import RunFolder
+from shardrun.trainer.config.run_folder import RunFolder, read_json
 
 
 def _check_target(run: RunFolder, folder: Path) -> None:
@@ -21,9 +28,7 @@ def _check_target(run: RunFolder, folder: Path) -> None:
 
 def _from_final(run: RunFolder, job: Job, folder: Path, merge: bool) -> None:
     """For a run whose checkpoints have been deleted."""
-    from shardrun.launcher.results import job_for_result, label_names
     from shardrun.trainer.checkpoint.export import export_adapter_merged
-    from shardrun.trainer.config.run_folder import read_json
     from shardrun.trainer.tasks import load_task
 
     if not merge or not (run.final / "adapter_config.json").exists():
@@ -32,13 +37,10 @@ def _from_final(run: RunFolder, job: Job, folder: Path, merge: bool) -> None:
     with job_for_result(run, job, None, base=False) as loaded:
         task, plan = load_task(loaded), run.read_plan()
         task.configure(label_names(run))
-        scores = {
-            name: found
-            for name in ("eval", "test")
-            if (found := read_json(run.path / f"{name}_results.json"))
-        }
         step = read_json(run.final / "metrics.json")["step"]
-        export_adapter_merged(task, job, folder, plan.precision if plan else "fp32", step, scores)
+        export_adapter_merged(
+            task, job, folder, plan.precision if plan else "fp32", step, scores_at(run, step)
+        )
 
 
 def export_run(

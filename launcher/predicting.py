@@ -65,7 +65,7 @@ class Predictor:
         """A `.txt` file has one input on each line. Any other is read as training data is."""
         for part in find_parts(Source(path=str(path.absolute())), "test"):
             if part.path and part.path.suffix.lower() == ".txt":
-                lines = read_lines(part.path, detect_encoding(part.path))
+                lines = read_lines(part.path, detect_encoding(part.path, Reading()))
                 yield from (self.typed(line.rstrip("\n")) for line in lines if line.strip())
             else:
                 yield from self._rows_of(part)

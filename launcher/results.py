@@ -49,6 +49,17 @@ def label_names(run: RunFolder) -> list[str]:
     )
 
 
+def scores_at(run: RunFolder, step: int) -> dict[str, dict[str, float]]:
+    """By split."""
+    if read_json(run.final / "metrics.json").get("step") == step:
+        return {
+            name: found
+            for name in ("eval", "test")
+            if (found := read_json(run.path / f"{name}_results.json"))
+        }
+    return {"eval": found} if (found := run.evaluations().get(step)) else {}
+
+
 def export_to(run: RunFolder, job: Job, checkpoint: Path, folder: Path, merge: bool) -> None:
     from shardrun.trainer.checkpoint.export import export_checkpoint
     from shardrun.trainer.tasks import load_task
@@ -56,18 +67,7 @@ def export_to(run: RunFolder, job: Job, checkpoint: Path, folder: Path, merge: b
     state, task = checkpoints.read_state(checkpoint), load_task(job)
     checkpoints.check_same_job(checkpoint, state, job)
     task.configure(state.label_names)
-    evaluations = [event for event in run.events("eval") if event["step"] == state.step]
-    scores = {
-        "eval": {k: v for k, v in event.items() if k not in ("event", "step", "time")}
-        for event in evaluations
-    }
-    if read_json(run.final / "metrics.json").get("step") == state.step:
-        scores |= {
-            name: found
-            for name in ("eval", "test")
-            if (found := read_json(run.path / f"{name}_results.json"))
-        }
-    export_checkpoint(task, checkpoint, folder, merge, scores)
+    export_checkpoint(task, checkpoint, folder, merge, scores_at(run, state.step))
 
 
 @contextmanager

@@ -29,7 +29,8 @@ class Case(NamedTuple):
 CASES = {
     "banking77": Case(
         "text-classification", DISTILBERT, "classification/banking77-train.csv", "classification/banking77-test.csv",
-        "train.global_batch_size=32 train.epochs=1.5 train.learning_rate=2e-4 train.schedule=linear train.warmup_ratio=0.1",
+        "train.global_batch_size=32 train.epochs=1.5 train.learning_rate=2e-4 "
+        "train.schedule=linear train.warmup_ratio=0.1",
         "accuracy f1 macro_f1",
     ),
     "wnut17": Case(
@@ -38,7 +39,8 @@ CASES = {
     ),
     "scitldr": Case(
         "seq2seq", "google-t5/t5-small", "seq2seq/scitldr-train.jsonl", "seq2seq/scitldr-dev.jsonl",
-        "train.global_batch_size=8 data.max_samples=320 data.max_length=256 train.learning_rate=1e-3 eval.max_new_tokens=40",
+        "train.global_batch_size=8 data.max_samples=320 data.max_length=256 "
+        "train.learning_rate=1e-3 eval.max_new_tokens=40",
         "rouge1 rouge2 rougeL bleu",
     ),
     "squad2": Case(

@@ -95,7 +95,8 @@ def test_debug_runs_a_few_steps_in_the_callers_process_and_a_folder_of_its_own(j
     job = job_in(tmp_path / "run", train__max_steps=100, execution__processes_per_node=2)
     program = (
         "import sys, torch; from shardrun.launcher.cli import main\n"
-        "hook = torch.nn.modules.module.register_module_forward_hook(lambda *_: hook.remove() or breakpoint())\n"
+        "hook = torch.nn.modules.module.register_module_forward_hook("
+        "lambda *_: hook.remove() or breakpoint())\n"
         f"sys.argv[1:] = ['train', {str(job_file(job))!r}, '--debug']; main()"
     )
     result = subprocess.run(

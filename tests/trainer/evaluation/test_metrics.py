@@ -76,14 +76,11 @@ def summaries():
         "model",
         "trains",
         "training",
-        "trained",
-        "faster",
         "3",
-        "state-of-the-art",
+        "up-to-date",
         "it's",
-        "networks,",
-        "Network",
-        "of",
+        "Nets,",
+        "net",
         "we",
     ]
 
