@@ -39,7 +39,7 @@ def _changed(work: Workload, changes: Changes, with_adapters: Callable[[], Model
 
 def _execution_changes(job: Job) -> Iterator[Changes]:
     """They keep what is learned, so they come first."""
-    pins = {f"execution.{key}": "auto" for key in pinned_memory_keys(job)}
+    pins: Changes = {f"execution.{key}": "auto" for key in pinned_memory_keys(job)}
     limits = {
         f"execution.{key}": None
         for key in ("memory_limit", "host_memory_limit")

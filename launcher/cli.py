@@ -23,6 +23,8 @@ COMMANDS = {
     "export": "results",
     "hardware": "planning",
     "doctor": "planning",
+    "import": "importing",
+    "schema": "schema",
 }
 
 HELP = """Fine-tune a Hugging Face model on the hardware at hand.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import shlex
 import socket
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -70,7 +71,6 @@ def plan_only(job: Job, hardware: Hardware, read_data: bool = True) -> Plan:
         if unread:
             return noting_assumed_length(plan_job(task, hardware, None), unread)
     finally:
-        gc.freeze()
         gc.enable()
     return plan_job(task, hardware, _read_facts(task))
 
@@ -103,6 +103,8 @@ def write_plan_files(job: Job, plan: Plan, folder: Path, main_address: str | Non
     lines = ["", f"Wrote the files of a run to {run.path}."]
     if job.data.train[0].path == NO_DATA:
         lines.append(f"Set data.train in {run.job_file} first.")
+    if plan.backend.startswith("zero") and find_spec("deepspeed") is None:
+        lines.append('The plan uses DeepSpeed, which is not installed here: pip install ".[deepspeed]"')
     if address is None:
         return "\n".join([*lines, "Start it with:", f"  {shlex.join(launch_command(run, plan))}"])
     lines.append(f"The nodes must share that folder. Node 0 is {address}; --main-address names another.")

@@ -1,5 +1,6 @@
 """The commands that look before a run starts: `plan`, `hardware` and `doctor`."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -49,6 +50,7 @@ def plan_command(
 
     job = load_job_for_plan(*split_words(words), model=model, data=data)
     plan = plan_only(job, load_hardware(hardware) if hardware else detect_hardware(), read_data)
+    gc.freeze()  # Spares the exit a scan of all that the libraries created.
 
     from shardrun.launcher.planning import print_plan, require_fit
 

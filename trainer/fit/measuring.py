@@ -78,10 +78,10 @@ def measure_modules(model: Any, layers: Sequence[nn.Module], quantized_names: Co
     }
     variants = [(numerics, fused) for numerics in get_args(Numerics) for fused in (True, False)]
     failure = None
-    for part in {
-        id(c): c for m in base.modules() if hasattr(c := getattr(m, "config", None), "use_cache")
-    }.values():
-        part.use_cache = False
+    for module in base.modules():
+        settings: Any = getattr(module, "config", None)
+        if getattr(settings, "use_cache", False):
+            settings.use_cache = False
     try:
         tracer = Tracer(base, layers)
         activations = {variant: tracer.trace(*variant) for variant in variants}
