@@ -1,0 +1,139 @@
+"""axolotl's keys. Where the file is silent, axolotl's defaults apply."""
+
+from typing import Any
+
+from shardrun.launcher.importing import trainer_arguments as shared
+from shardrun.launcher.importing.translation import Translation, listed
+
+_OWN_TEMPLATE = "tokenizer_default"
+_FIELDS = {"field_messages": "messages", "field_tools": "tools", "field": "text", "text_column": "text"}
+# The readers find these shapes and spellings by themselves.
+_DETECTED_TYPES = ("chat_template", "completion", "pretrain", "sharegpt")
+_DETECTED_KEYS = ("ds_type", "message_property_mappings", "message_field_role", "message_field_content")
+
+
+def _columns(t: Translation, place: str, entry: dict[str, Any]) -> dict[str, Any]:
+    columns = {role: entry.pop(key) for key, role in _FIELDS.items() if key in entry}
+    kind = entry.pop("type", "chat_template")
+    if isinstance(kind, dict):
+        kind = t.mapping(f"{place}.type", kind)
+        prompt = [kind.pop("field_instruction", "instruction"), *listed(kind.pop("field_input", None))]
+        columns |= {"prompt": prompt, "response": kind.pop("field_output", "output")}
+        t.lose_inner(f"{place}.type", kind, "rows are written out by the chat template")
+    elif kind not in _DETECTED_TYPES:
+        t.lose_inner(place, ["type"], f"rows are written out by the chat template, not in the {kind} wording")
+    return columns
+
+
+def _sources(t: Translation, key: str) -> list[dict[str, Any]]:
+    sources = []
+    for index, given in enumerate(listed(t.get(key))):
+        place = f"{key}.{index}"
+        entry = t.mapping(place, {"path": given} if isinstance(given, str) else given)
+        if "path" not in entry:
+            raise t.refusal(f"{place} has no path. Add one.")
+        path, files = entry.pop("path"), []
+        if path in ("json", "csv", "parquet", "text", "arrow") or "ds_type" in entry:
+            files = listed(entry.pop("data_files", None))
+        details = {"subset": entry.pop("name", None), "revision": entry.pop("revision", None)}
+        split, bracket, _ = str(entry.pop("split", "")).partition("[")
+        if bracket:
+            t.lose_inner(place, ["split"], "a slice is not kept; data.max_samples draws a random subset")
+        details |= {"split": None if files else split, "columns": _columns(t, place, entry)}
+        if entry.get("roles_to_train") == ["assistant"]:
+            del entry["roles_to_train"]
+        if entry.get("train_on_eos") == "turn":
+            del entry["train_on_eos"]
+        t.lose_inner(place, [name for name in entry if name not in _DETECTED_KEYS])
+        details = {name: value for name, value in details.items() if value}
+        sources += [{"path": t.path(file, local=bool(files)), **details} for file in files or [path]]
+    return sources
+
+
+def _data(t: Translation) -> None:
+    key = "datasets" if t.get("datasets") else "pretraining_dataset"
+    t.put("data.train", _sources(t, key), key)
+    if t.get("test_datasets"):
+        t.put("data.eval", _sources(t, "test_datasets"), "test_datasets")
+    else:
+        t.put("data.eval_size", t.number("val_set_size"), "val_set_size")
+    t.put("data.max_length", t.number("sequence_len", 512), "sequence_len")
+    if t.flag("train_on_inputs"):
+        t.put("data.train_on", "all")
+    t.credit("data.train_on", "train_on_inputs")
+    t.copy({"default_system_message": "data.system"})
+
+
+def _adapter(t: Translation) -> None:
+    adapter = t.get("adapter")
+    if adapter not in (None, "lora", "qlora"):
+        raise t.refusal(f"adapter: {adapter} is not supported. Use lora or qlora, or remove it.")
+    t.put("lora", {"r": 8, "alpha": 16} if adapter else False, "adapter")
+    if adapter:
+        t.copy({f"lora_{name}": f"lora.{name}" for name in ("r", "alpha", "dropout", "modules_to_save")})
+        everything = (
+            t.flag("lora_target_linear") or t.get("lora_target_modules", "all-linear") == "all-linear"
+        )
+        targets = "all-linear" if everything else listed(t.get("lora_target_modules"))
+        t.put("lora.targets", targets, "lora_target_linear", "lora_target_modules")
+        if t.get("lora_model_dir"):
+            t.put("model.name", t.path(t.get("lora_model_dir")), "lora_model_dir")
+    shared.quantization(t)
+    if adapter == "qlora":
+        t.put("model.quantization", "4bit")
+
+
+def _vocabulary(t: Translation) -> None:
+    t.copy({"tokens": "model.add_tokens", "chat_template_kwargs": "model.template_args"})
+    if t.get("chat_template_jinja"):
+        shared.template_text(t, "chat_template_jinja")
+    if t.get("chat_template") == "chatml":
+        t.put("model.chat_template", "chatml", "chat_template")
+    elif t.get("chat_template") == "jinja" or str(t.get("chat_template")).startswith(_OWN_TEMPLATE):
+        t.credit("model.chat_template", "chat_template")
+    t.lose("the tokenizer's template is used; model.chat_template can name another model's", "chat_template")
+    if set(t.mapping("special_tokens", t.get("special_tokens", {}))) == {"pad_token"}:
+        t.needless("no pad token is needed", "special_tokens")
+    t.lose("the tokenizer's are kept; model.add_tokens adds new ones", "special_tokens")
+
+
+def translate(t: Translation) -> None:
+    for key in ("rl", "reward_model", "process_reward_model"):
+        if t.flag(key):
+            raise t.refuse_preferences(f"{key}: {t.get(key)}")
+    t.put("model.name", t.path(t.get("base_model")), "base_model")
+    t.copy({"revision_of_model": "model.revision", "overrides_of_model_config": "model.config"})
+    _adapter(t)
+    _vocabulary(t)
+    _data(t)
+    if t.get("batch_size") and not t.get("gradient_accumulation_steps"):
+        size_key = "batch_size"
+        t.credit("train.global_batch_size", "micro_batch_size")
+    else:
+        size_key = "micro_batch_size"
+    shared.batch(t, size_key, 1, "sample_packing", t.flag("sample_packing"))
+    t.put("train.epochs", t.number("num_epochs", 1), "num_epochs")
+    shared.optimizer(t, "optimizer")
+    shared.schedule(t, "lr_scheduler", "cosine", warmup_ratio=0.03)
+    for key, target in (("evals_per_epoch", "eval.every"), ("saves_per_epoch", "checkpoint.every")):
+        if t.number(key) == 1:
+            t.put(target, "epoch", key)
+        t.lose(f"{target} takes steps or `epoch`, and keeps its default", key)
+    t.copy({"wandb_name": "name"})
+    trackers = {
+        "tensorboard": t.flag("use_tensorboard"),
+        "wandb": t.flag("use_wandb", bool(t.get("wandb_project"))),
+        "mlflow": t.flag("use_mlflow", bool(t.get("mlflow_experiment_name"))),
+    }
+    if asked := [name for name, is_on in trackers.items() if is_on]:
+        t.put("report_to", asked)
+    t.credit("report_to", "use_tensorboard", "use_wandb", "use_mlflow")
+    for key in (
+        "wandb_project",
+        "wandb_entity",
+        "wandb_mode",
+        "mlflow_tracking_uri",
+        "mlflow_experiment_name",
+    ):
+        t.lose(f"set the variable {key.upper()}", key)
+    shared.shared_keys(t)

@@ -1,0 +1,100 @@
+"""From another tool's job file to a checked job, its text and the account of its keys."""
+
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from shardrun.launcher.importing import axolotl, llamafactory, trl
+from shardrun.launcher.importing.translation import Translation
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.job_file import load_job
+from shardrun.trainer.config.run_folder import write_text
+from shardrun.trainer.config.yaml_text import dump_yaml, read_mapping
+
+_TOOLS = {"axolotl": axolotl, "LLaMA-Factory": llamafactory, "TRL": trl}
+_LLAMAFACTORY_KEYS = ("stage", "finetuning_type", "template", "cutoff_len", "dataset")
+
+
+def _tool_of(t: Translation) -> str:
+    if t.get("base_model"):
+        return "axolotl"
+    if t.get("model_name_or_path"):
+        return "LLaMA-Factory" if any(key in t.source for key in _LLAMAFACTORY_KEYS) else "TRL"
+    if "model" in t.source and "data" in t.source:
+        raise t.refusal("this is a shardrun job already. Give it to `shardrun train`.")
+    raise t.refusal(
+        "this is not a job of axolotl, LLaMA-Factory or TRL: it names no base_model or model_name_or_path. "
+        "If that was given on the command line, add it to the file."
+    )
+
+
+def convert(
+    file: Path, gpus: int | None = None, example_tokens: int | None = None, out: Path | None = None
+) -> Translation:
+    """Writes nothing. `out` is where the job is meant to go, which its relative paths depend on."""
+    source = {str(key): value for key, value in read_mapping(file).items()}
+    t = Translation(file, source, gpus, example_tokens, out)
+    t.tool = _tool_of(t)
+    _TOOLS[t.tool].translate(t)
+    t.close()
+    if not t.job["data"].get("train"):
+        raise t.refusal(
+            "it names no training data. If that was given on the command line, add it to the file."
+        )
+    # The round trip leaves plain numbers, where the reader's remember their spelling.
+    t.job = json.loads(json.dumps({key: t.job[key] for key in Job.model_fields if key in t.job}, default=str))
+    try:
+        load_job(t.job)
+    except UserError as error:
+        raise t.refusal(f"its values do not make a valid job. {error}") from None
+    return t
+
+
+def _by_reason(account: dict[str, str]) -> list[str]:
+    groups: dict[str, list[str]] = {}
+    for key, reason in account.items():
+        groups.setdefault(reason, []).append(key)
+    return [f"{', '.join(keys)}: {reason}." for reason, keys in groups.items()]
+
+
+def _section(title: str, items: list[str]) -> list[str]:
+    lines = [
+        line
+        for item in items
+        for line in textwrap.wrap(item, 106, initial_indent="  ", subsequent_indent="    ")
+    ]
+    return ["", title, *lines] if lines else []
+
+
+def account_text(t: Translation, brief: bool = False) -> str:
+    name = " ".join(t.file.name.split())
+    lines = [
+        f"Imported from {name} ({t.tool}): {len(t.carried)} of its {len(t.source)} keys are carried over."
+    ]
+    lines += [] if brief else _section("Not needed here:", _by_reason(t.unnecessary))
+    lines += _section("Not carried over:", _by_reason(t.not_carried))
+    return "\n".join(lines + _section("To check:", t.notes))
+
+
+def job_text(t: Translation) -> str:
+    comments = "".join(f"# {line}".rstrip() + "\n" for line in account_text(t, brief=True).splitlines())
+    return comments + dump_yaml(t.job)
+
+
+def as_values(t: Translation) -> dict[str, Any]:
+    names = ("tool", "job", "carried", "unnecessary", "not_carried", "notes")
+    return {name: getattr(t, name) for name in names}
+
+
+def write_job(t: Translation, out: Path) -> None:
+    texts = t.side_files | {out: json.dumps(t.job, indent=2) + "\n" if out.suffix == ".json" else job_text(t)}
+    for path in texts:
+        if path.exists():
+            raise UserError(f"{path} exists. Delete it, or give --out another name.")
+    for path, text in texts.items():
+        try:
+            write_text(path, text)
+        except OSError as error:
+            raise UserError(f"Cannot write {path}: {error.strerror}. Give --out another file.") from None

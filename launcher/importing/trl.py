@@ -1,0 +1,132 @@
+"""The keys of TRL's SFT script, and the alignment handbook's for mixing data sets."""
+
+from typing import Any
+
+from shardrun.launcher.importing import trainer_arguments as shared
+from shardrun.launcher.importing.translation import Translation, listed
+
+_PREFERENCE_KEYS = (
+    "beta", "max_prompt_length", "max_completion_length", "num_generations", "reward_funcs", "reward_model_path",
+    "reward_model_name_or_path", "desirable_weight", "ref_model_init_kwargs", "precompute_ref_log_probs",
+    "center_rewards_coefficient",
+)  # fmt: skip
+_SUPERVISED_LOSSES = ("nll", "chunked_nll", "dft")
+
+
+def _source(t: Translation, path: Any, **details: Any) -> dict[str, Any]:
+    kept = {key: value for key, value in details.items() if value and (key, value) != ("weight", 1)}
+    return {"path": t.path(path), **kept}
+
+
+def _entries(t: Translation, place: str, entries: Any) -> list[dict[str, Any]]:
+    sources = []
+    for index, given in enumerate(listed(entries)):
+        entry = t.mapping(f"{place}.{index}", given)
+        path = entry.pop("id", None) or entry.pop("path", None)
+        if not path:
+            raise t.refusal(f"{place}.{index} names no data set. Add its id or path.")
+        subset = entry.pop("config", None) or entry.pop("name", None)
+        split, weight = entry.pop("split", None), entry.pop("weight", None)
+        if path in ("json", "csv", "parquet", "text") and "data_files" in entry:
+            sources += [_source(t, file, weight=weight) for file in listed(entry.pop("data_files"))]
+        else:
+            sources.append(_source(t, path, subset=subset, split=split, weight=weight))
+        t.lose_inner(f"{place}.{index}", [key for key in entry if key != "columns"])
+    return sources
+
+
+def _sources(t: Translation) -> None:
+    if t.get("dataset_mixture"):
+        mixture = t.mapping("dataset_mixture", t.get("dataset_mixture"))
+        t.put(
+            "data.train",
+            _entries(t, "dataset_mixture.datasets", mixture.pop("datasets", None)),
+            "dataset_mixture",
+        )
+        t.put("data.eval_size", mixture.pop("test_split_size", 0))
+        t.put("data.seed", mixture.pop("seed", 0))
+        t.lose_inner("dataset_mixture", mixture)
+    elif t.get("dataset_mixer"):
+        mixer = t.mapping("dataset_mixer", t.get("dataset_mixer"))
+        splits = [str(split) for split in listed(t.get("dataset_splits", ["train", "test"]))]
+        train = [
+            _source(t, path, split=split, weight=weight)
+            for path, weight in mixer.items()
+            for split in splits
+            if "train" in split
+        ]
+        held_out = [
+            _source(t, path, split=split) for path in mixer for split in splits if "train" not in split
+        ]
+        t.put("data.train", train, "dataset_mixer", "dataset_splits")
+        t.put("data.eval", held_out)
+    elif t.get("datasets"):
+        t.put("data.train", _entries(t, "datasets", t.get("datasets")), "datasets")
+        t.put("data.eval_size", t.number("test_split_size"), "test_split_size")
+    elif name := t.get("dataset_name"):
+        details = {"subset": t.get("dataset_config")}
+        train_source = _source(t, name, split=t.get("dataset_train_split"), **details)
+        t.put("data.train", [train_source], "dataset_name", "dataset_config", "dataset_train_split")
+        if t.flag("eval_strategy") or t.flag("evaluation_strategy"):
+            held_out = [_source(t, name, split=t.get("dataset_test_split", "test"), **details)]
+            t.put("data.eval", held_out, "dataset_test_split")
+        else:
+            t.put("data.eval_size", 0)
+
+
+def _data(t: Translation) -> None:
+    _sources(t)
+    t.put(
+        "data.max_length",
+        t.number("max_length") or t.number("max_seq_length", 1024),
+        "max_length",
+        "max_seq_length",
+    )
+    if t.get("dataset_text_field", "text") != "text":
+        t.put("data.columns.text", t.get("dataset_text_field"))
+    t.credit("data.columns", "dataset_text_field")
+    replies = t.flag("assistant_only_loss") or t.flag("completion_only_loss")
+    t.put("data.train_on", "replies" if replies else "all", "assistant_only_loss", "completion_only_loss")
+    if not replies:
+        t.notes.append(
+            "TRL trains every token of a chat, so data.train_on is `all`. Set it to `replies` for prompt and "
+            "completion columns, where TRL trains only the completion."
+        )
+
+
+def _adapter(t: Translation) -> None:
+    t.put("lora", {"r": 16, "alpha": 32, "dropout": 0.05} if t.flag("use_peft") else False, "use_peft")
+    if t.job["lora"]:
+        t.copy({f"lora_{name}": f"lora.{name}" for name in ("r", "alpha", "dropout", "modules_to_save")})
+        targets = listed(t.get("lora_target_modules", "all-linear"))
+        t.put("lora.targets", "all-linear" if targets == ["all-linear"] else targets, "lora_target_modules")
+        if not t.get("lora_target_modules"):
+            t.notes.append(
+                "With no lora_target_modules, PEFT adapts only a few projections; this job adapts all."
+            )
+        t.needless("it follows from the task", "lora_task_type")
+    shared.quantization(t)
+
+
+def translate(t: Translation) -> None:
+    for key in _PREFERENCE_KEYS:
+        if t.get(key) is not None:
+            raise t.refuse_preferences(f"The key {key}")
+    if t.get("loss_type", "nll") not in _SUPERVISED_LOSSES:
+        raise t.refuse_preferences(f"loss_type: {t.get('loss_type')}")
+    if t.get("loss_type") != "dft":
+        t.needless("the loss is cross-entropy", "loss_type")
+    t.put("model.name", t.path(t.get("model_name_or_path")), "model_name_or_path")
+    t.copy({"model_revision": "model.revision"})
+    if t.get("chat_template"):
+        shared.template_text(t, "chat_template")
+    if t.get("chat_template_path"):
+        t.put("model.chat_template", t.path(t.get("chat_template_path")), "chat_template_path")
+    _adapter(t)
+    _data(t)
+    shared.batch(t, "per_device_train_batch_size", 8, "packing", t.flag("packing"))
+    t.put("train.epochs", t.number("num_train_epochs", 3), "num_train_epochs")
+    t.put("train.learning_rate", 2e-5)
+    shared.optimizer(t, "optim")
+    shared.schedule(t, "lr_scheduler_type", "linear", warmup_ratio=0)
+    shared.shared_keys(t)

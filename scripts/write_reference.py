@@ -1,0 +1,102 @@
+"""Writes job.schema.json and docs/job.md from trainer/config/job.py. Run it after changing a key."""
+
+import json
+import typing
+from pathlib import Path
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from shardrun.launcher.job_schema import job_schema
+from shardrun.trainer.config import job as schema
+from shardrun.trainer.config.job_file import dotted_keys
+from shardrun.trainer.config.run_folder import to_json
+
+ROOT = Path(__file__).parents[1]
+INTRODUCTION = """\
+<!-- Written by scripts/write_reference.py from trainer/config/job.py. -->
+# The job
+
+A job is a YAML or JSON file. Only `model.name` and `data.train` are required, and `--model` and `--data` can
+stand in for them. Any key can be set after the file:
+
+```
+shardrun train examples/quickstart.yaml train.epochs=3 lora.r=32
+```
+
+Paths in a file are relative to that file, and paths in overrides to the shell. A blank key takes its default.
+An unknown key is an error that suggests the nearest one. `execution` says how to run; it does not change what
+is learned, and may change on a resume.
+
+For completion and checks in an editor, save the schema with `shardrun schema > job.schema.json` and start the
+job with this line:
+
+```yaml
+# yaml-language-server: $schema=job.schema.json
+```
+
+`shardrun --install-completion` completes commands and options in bash, zsh and fish.
+"""
+
+
+def choices(annotation: object) -> list[str]:
+    """Of a key that takes only named values."""
+    return list(typing.get_args(annotation)) if typing.get_origin(annotation) is typing.Literal else []
+
+
+def row(key: str, field: FieldInfo) -> str:
+    default = field.default
+    if field.is_required():
+        shown = "required"
+    elif default in (None, "", [], {}):
+        shown = ""
+    else:
+        shown = f"`{default if isinstance(default, str) else json.dumps(default)}`"
+    meaning = field.description or ""
+    if any(f"`{name}`" not in meaning for name in choices(field.annotation)):
+        meaning += f" One of {', '.join(f'`{name}`' for name in choices(field.annotation))}."
+    return f"| `{key}` | {shown} | {meaning} |"
+
+
+def table(title: str, keys: list[tuple[str, FieldInfo]], lead: str = "") -> str:
+    head = [f"## {title}", "", *([lead, ""] if lead else []), "| key | default | meaning |", "|---|---|---|"]
+    return "\n".join([*head, *(row(key, field) for key, field in keys)]) + "\n"
+
+
+def own_keys(section: type[BaseModel]) -> list[tuple[str, FieldInfo]]:
+    return list(section.model_fields.items())
+
+
+def reference() -> str:
+    keys = dict(dotted_keys())
+    sections = [name for name in schema.Job.model_fields if any(key.startswith(f"{name}.") for key in keys)]
+    parts = [
+        INTRODUCTION,
+        table("Top level", [pair for pair in own_keys(schema.Job) if pair[0] not in sections]),
+    ]
+    lists = ("data.train.", "data.eval.", "data.test.", "eval.hooks.")
+    for name in sections:
+        inner = [
+            pair for pair in keys.items() if pair[0].startswith(f"{name}.") and not pair[0].startswith(lists)
+        ]
+        parts.append(table(f"`{name}`", inner, keys[name].description or ""))
+    roles = ", ".join(f"`{role}`" for role in typing.get_args(schema.Role))
+    source = "An entry of `data.train`, `data.eval` or `data.test`: a path, or these keys."
+    parts.append(
+        table("A source", own_keys(schema.Source), f"{source}\n\nThe roles in `columns` are {roles}.")
+    )
+    parts.append(table("A hook", own_keys(schema.Hook), "An entry of `eval.hooks`: a name, or these keys."))
+    return "\n".join(parts)
+
+
+def generated() -> dict[Path, str]:
+    return {
+        ROOT / "job.schema.json": to_json(job_schema(), indent=2) + "\n",
+        ROOT / "docs/job.md": reference(),
+    }
+
+
+if __name__ == "__main__":
+    for path, text in generated().items():
+        path.write_text(text, encoding="utf-8")
+        print(f"Wrote {path.relative_to(ROOT)}")
