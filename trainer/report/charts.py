@@ -52,7 +52,7 @@ def format_number(value: float) -> str:
 
 def _tick_label(value: float) -> str:
     for suffix, factor in (("M", 1e6), ("k", 1e3)):
-        if 10 * factor <= abs(value) < 1e9:
+        if factor <= abs(value) < 1e9:
             return f"{value / factor:.5g}{suffix}"
     return format_number(value)
 

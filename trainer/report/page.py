@@ -81,10 +81,6 @@ def _shortened(value: Any) -> str:
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]}\n[…]\n{text[-half:]}"
 
 
-def _passes(passed: int | list[bool]) -> int:
-    return sum(passed) if isinstance(passed, list) else int(passed)
-
-
 def _duration(seconds: float) -> str:
     return f"{seconds:.1f}s" if seconds < 10 else format_duration(seconds)
 
@@ -130,7 +126,7 @@ def render_report(runs: Sequence[Summary]) -> str:
     )
     environment.filters |= {
         "text": as_text, "as_set": as_set, "shortened": _shortened, "size": format_size, "duration": _duration,
-        "choices": _choices, "incidents": _incidents, "count": "{:,}".format, "passes": _passes,
+        "choices": _choices, "incidents": _incidents, "count": "{:,}".format,
         "file_name": lambda origin: Path(origin).name,
     }  # fmt: skip
     page = environment.from_string(template).render(

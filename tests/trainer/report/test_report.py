@@ -148,11 +148,20 @@ def test_every_tasks_samples_are_shown(tmp_path):
     samples = [
         {"input": "Ada sang", "prediction": ["B-PER", "O"], "reference": ["O", "O"]},
         {"input": "Who?", "context": "x" * 100_000, "prediction": "", "references": [], "score": 0.25},
-        {"input": "def f():", "prediction": "  pass\ud83d", "reference": "", "samples": 4, "passed": 3},
+        {
+            "input": "def f():",
+            "prediction": "  pass\ud83d",
+            "reference": "",
+            "samples_passed": 3,
+            "passed": False,
+        },
     ]
     (run.path / "eval_predictions.jsonl").write_text("\n".join(map(json.dumps, samples)))
     text = page_of(run).text
-    assert all(part in text for part in ("B-PER O", "(no answer)", "score 0.25", "3 passed of 4"))
+    assert all(
+        part in text
+        for part in ("B-PER O", "(no answer)", "score 0.25", "3 of its samples", "failed its tests")
+    )
     assert len(text) < 20_000
 
 
