@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -159,7 +160,9 @@ def run_case(case: Case, work: Path, name: str) -> tuple[int, int]:
     job, hardware = load_job(None, keys, model=str(model), data=str(data)), detect_hardware()
     plan, run = plan_only(job, hardware), RunFolder.of(job)
     write_run_files(run, job, plan)
-    done = subprocess.run(launch_command(run, plan), env=ranks_environment(), capture_output=True, text=True)
+    # Threads that spin while they wait would crawl on a machine that is doing anything else.
+    environment = ranks_environment() | {"OMP_WAIT_POLICY": "passive"}
+    done = subprocess.run(launch_command(run, plan), env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{case} failed: {run.read_status().get('error') or done.stderr[-2000:]}")
     measured = run.events("memory")[-1]["measured"]
@@ -185,7 +188,8 @@ def main() -> int:
         for number in arguments.only or range(1, len(cases) + 1):
             case = cases[number - 1]._replace(width=cases[number - 1].width * arguments.scale)
             try:
-                predicted, measured = run_case(case, Path(work), f"run-{number}")
+                with redirect_stdout(sys.stderr):  # DeepSpeed logs to standard output.
+                    predicted, measured = run_case(case, Path(work), f"run-{number}")
             except UserError as error:
                 print(f"Row {number} cannot run here: {error}", file=sys.stderr)
                 continue
