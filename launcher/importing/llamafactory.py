@@ -12,7 +12,7 @@ _CATALOGUE = "dataset_info.json"
 
 def _columns(t: Translation, place: str, entry: dict[str, Any]) -> dict[str, Any]:
     given = t.mapping(f"{place}.columns", entry.pop("columns", {}))
-    columns = {role: given.pop(role) for role in ("messages", "tools") if role in given}
+    columns: dict[str, Any] = {role: given.pop(role) for role in ("messages", "tools") if role in given}
     if t.get("stage") == "pt" and "prompt" in given:
         columns["text"] = given.pop("prompt")
     elif given.keys() & {"prompt", "query", "response"}:

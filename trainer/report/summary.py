@@ -99,7 +99,7 @@ class Summary:
             add("waiting for data", data)
             add("waiting for other ranks" if self.status.get("world_size") != 1 else "training", ranks)
         for event in self.of("stage"):
-            add(_STAGES.get(event["name"], event["name"]), event["seconds"])
+            add(_STAGES.get(event["name"]) or event["name"], event["seconds"])
         for event in self.of("save"):
             add("saving checkpoints", event["seconds"])
         return {name: value for name, value in sorted(spent.items(), key=lambda item: -item[1]) if value > 0}
@@ -114,7 +114,10 @@ def dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def _keys(run: RunFolder) -> dict[str, Any]:
-    values = run.read_job().to_dict()
+    job = run.read_job()
+    values = job.to_dict()
+    hooks = [hook.model_dump(mode="json", exclude_defaults=True) for hook in job.eval.hooks]
+    values["eval"]["hooks"] = [hook["name"] if len(hook) == 1 else hook for hook in hooks]
     lora = values["lora"] or dict.fromkeys(Lora.model_fields)
     for split in ("train", "eval", "test"):
         sources = [
