@@ -19,7 +19,6 @@ _PROCESS_BYTES = {"cpu": 470 * MIB, "mps": 800 * MIB, "cuda": 2048 * MIB}
 _DEEPSPEED_PROCESS_BYTES = 120 * MIB
 _CUDA_CONTEXT_BYTES = 900 * MIB
 _NCCL_BYTES = 600 * MIB
-# What the allocator holds beyond the live tensors, as a share of those that come and go.
 _SLACK = {"cpu": 0.10, "mps": 0.15, "cuda": 0.10}
 # glibc keeps freed blocks below this size in its heap, and cannot always use them again.
 _HEAP_BLOCK_BYTES = 32 * MIB
@@ -149,24 +148,22 @@ def activation_bytes(setup: Setup, load: Load, checkpointed: int) -> float:
     return traced.outside.at(load) + inputs + busiest
 
 
-def _heap_holes(setup: Setup, load: Load, checkpointed: int) -> float:
-    """Resident memory that a CPU rank has freed. It grows with what a pass allocates, not with what it keeps.
-
-    The factors are fitted to `scripts/benchmark_memory.py --calibration`. A rank with a limit gives holes back.
-    """
-    shape, size, execution = setup.shape, setup.element_bytes, setup.job.execution
-    if setup.device.kind != "cpu" or execution.memory_limit or execution.host_memory_limit:
+def _allocator_slack(setup: Setup, load: Load, checkpointed: int, passing: float) -> float:
+    """What the allocator holds beyond the live tensors. `passing` is the most of those that come and go."""
+    shape, size, slack = setup.shape, setup.element_bytes, passing * _SLACK[setup.device.kind]
+    if setup.device.kind != "cpu":
+        return slack
+    # In these plans `MemoryWatch` has glibc return freed tensors at once.
+    if setup.job.execution.memory_limit or checkpointed or setup.layout.backend not in ("single", "ddp"):
         return 0.0
-    holes, adapted = 0.0, setup.job.lora is not None
-    if load.tokens * shape.hidden_size * size < _HEAP_BLOCK_BYTES:
-        saved = [cost.at(load) for cost in shape.activations[setup.numerics, setup.fused_attention].saved]
-        holes += 0.25 * adapted * sum(saved) + 0.2 * sum(saved[:checkpointed])
+    # The factors are fitted to `scripts/benchmark_memory.py --calibration`.
+    if setup.job.lora and load.tokens * shape.hidden_size * size < _HEAP_BLOCK_BYTES:
+        slack += 0.25 * sum(
+            cost.at(load) for cost in shape.activations[setup.numerics, setup.fused_attention].saved
+        )
     if setup.job.model.quantization != "none" and 4 * shape.largest_quantizable < _HEAP_BLOCK_BYTES:
-        holes += 1.15 * size * shape.weights.quantizable
-    if setup.layout.backend == "fsdp":
-        gathered = (setup.gathered_bytes(layer) for layer in shape.layers)
-        holes += 3.5 * sum(layer for layer in gathered if layer < _HEAP_BLOCK_BYTES)
-    return holes
+        slack += 1.15 * size * shape.weights.quantizable
+    return slack
 
 
 def outside_allocator_bytes(device_kind: str, layout: Layout) -> int:
@@ -181,9 +178,9 @@ def predict_memory(
     activations = activation_bytes(setup, load, checkpointed)
     passing = max(activations + state.buffers, state.update)
     process = _PROCESS_BYTES[kind] + _DEEPSPEED_PROCESS_BYTES * setup.zero
-    overhead = passing * (1 + _SLACK[kind]) - activations
+    overhead = passing - activations
     optimizer = state.optimizer
-    overhead += outside_allocator_bytes(kind, layout) + _heap_holes(setup, load, checkpointed)
+    overhead += outside_allocator_bytes(kind, layout) + _allocator_slack(setup, load, checkpointed, passing)
     if kind != "cuda":
         # There is one memory, so offloading moves nothing out of it.
         overhead, optimizer = overhead + process, optimizer + state.offloaded
