@@ -1,5 +1,6 @@
 """The `shardrun` command."""
 
+import gc
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -64,6 +65,8 @@ for _name, _module in COMMANDS.items():
 
 
 def main() -> None:
+    # At its default, the collector takes a third of the time of importing torch and transformers.
+    gc.set_threshold(100_000)
     try:
         app(prog_name="shardrun")
     except UserError as error:

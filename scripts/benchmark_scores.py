@@ -39,18 +39,14 @@ CASES = {
     ),
     "scitldr": Case(
         "seq2seq", "google-t5/t5-small", "seq2seq/scitldr-train.jsonl", "seq2seq/scitldr-dev.jsonl",
-        "train.global_batch_size=8 data.max_samples=320 data.max_length=256 "
+        "train.global_batch_size=8 data.max_samples=240 data.max_length=256 "
         "train.learning_rate=1e-3 eval.max_new_tokens=40",
         "rouge1 rouge2 rougeL bleu",
     ),
     "squad2": Case(
         "question-answering", "distilbert/distilbert-base-cased-distilled-squad", "qa/squad2-train.json",
-        "qa/squad2-dev.json", "data.max_samples=800 data.max_length=384 train.learning_rate=3e-5",
+        "qa/squad2-dev.json", "data.max_samples=640 data.max_length=384 train.learning_rate=3e-5",
         "f1 exact_match answerable_f1",
-    ),
-    "dolly": Case(
-        "causal-lm", "HuggingFaceTB/SmolLM2-135M-Instruct", "chat/dolly-train.json", "chat/dolly-test.json",
-        "train.max_steps=20", "loss perplexity",
     ),
 }  # fmt: skip
 

@@ -127,7 +127,8 @@ def test_going_back_to_an_earlier_checkpoint_sets_the_later_ones_aside(whole, tm
 def test_a_sharded_run_that_runs_out_of_memory_starts_again_on_a_leaner_plan(job_in, whole, tmp_path):
     # Python runs sitecustomize as it starts, which gives the ranks, and them alone, a small device.
     (tmp_path / "sitecustomize.py").write_text(
-        "import os\nif 'LOCAL_RANK' in os.environ:\n    from support import faults\n    faults.small_device(60, after=4)\n"
+        "import os\nif 'LOCAL_RANK' in os.environ:\n"
+        "    from support import faults\n    faults.small_device(60, after=4)\n"
     )
     keys = {"execution__backend": "fsdp", "execution__processes_per_node": 2, "checkpoint__every": 1}
     job = job_in(tmp_path / "run", execution__micro_batch_tokens=100, **keys)
@@ -216,7 +217,7 @@ def test_a_gated_model_names_hf_token(chats, tmp_path):
 
 
 def test_a_tight_memory_limit_is_kept_and_changes_nothing(tmp_path):
-    model = make_model(tmp_path / "model", hidden_size=64, intermediate_size=4096, num_hidden_layers=16)
+    model = make_model(tmp_path / "model", hidden_size=64, intermediate_size=4096, num_hidden_layers=12)
     data = write_rows(
         tmp_path / "long.jsonl",
         [{"input_ids": [(row + i * i) % 400 for i in range(1600)]} for row in range(2)],

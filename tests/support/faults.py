@@ -10,7 +10,11 @@ import torch
 
 def _on_module(class_name, action):
     def hook(module, inputs, output):
-        return action(module, inputs, output) if type(module).__name__ == class_name else None
+        return (
+            action(module, inputs, output)
+            if type(module).__name__.removeprefix("FSDP") == class_name
+            else None
+        )
 
     torch.nn.modules.module.register_module_forward_hook(hook)
 

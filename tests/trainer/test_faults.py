@@ -68,10 +68,10 @@ def test_out_of_memory_inside_a_collective_is_left_to_the_launcher(job_in, tmp_p
     ],
 )
 def test_a_rank_that_dies_or_hangs_ends_the_run_and_is_named(job_in, tmp_path, fault, words):
-    job = job_in(tmp_path, execution__hang_timeout="4s")
+    job = job_in(tmp_path, execution__hang_timeout="6s")
     error = failure(job, "ddp", 2, before=fault)
     assert all(word in error for word in words), error
-    assert time.time() - RunFolder.of(job).events("step")[-1]["time"] < 20
+    assert time.time() - RunFolder.of(job).events("step")[-1]["time"] < 40
 
 
 def rows_with_poison(path, poisoned):

@@ -133,9 +133,11 @@ def plainly(task, model, tokenizer, row):
         ]
     inputs = tokenizer(row["question"], row["context"], return_tensors="pt")
     output = model(**inputs)
-    return tokenizer.decode(
-        inputs["input_ids"][0, output.start_logits.argmax() : output.end_logits.argmax() + 1]
-    )
+    starts, ends = output.start_logits[0], output.end_logits[0]
+    inside = [at for at, part in enumerate(inputs.sequence_ids()) if part == 1]
+    spans = [(0, 0), *((first, last) for first in inside for last in inside if first <= last)]
+    first, last = max(spans, key=lambda span: starts[span[0]] + ends[span[1]])
+    return tokenizer.decode(inputs["input_ids"][0, first : last + 1], skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("lora", [False, True])
