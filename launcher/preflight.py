@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import shutil
 import sys
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.config.run_folder import RunFolder
 from shardrun.trainer.config.units import format_size
+from shardrun.trainer.evaluation.timing import check_best
 
 if TYPE_CHECKING:
     from shardrun.trainer.data.examples import DataFacts, PreparedData
@@ -36,7 +36,7 @@ class Checked:
 
 
 def check_extras(job: Job, backend: str) -> None:
-    needs = [(name, name, f"report_to: {name}") for name in job.report_to]
+    needs: list[tuple[str, str, str]] = [(name, name, f"report_to: {name}") for name in job.report_to]
     if backend.startswith("zero"):
         needs.append(("deepspeed", "deepspeed", f"The backend {backend}"))
     if job.model.quantization != "none":
@@ -61,6 +61,14 @@ def preflight(job: Job, resume_from: Path | None) -> Checked:
     """Checks the job, the model and the data, and that they are those of the checkpoint. Prepares the data."""
     RunFolder.of(job).check_is_ours()
     check_extras(job, pins_from_deepspeed_config(job).execution.backend)
+    if job.eval.hooks:
+        from shardrun.trainer.evaluation.hooks import check_hooks
+
+        check_hooks(job)
+    if job.export.hub:
+        from shardrun.trainer.checkpoint.hub import check_push
+
+        check_push(job.export.hub)
     asked_revision = job.model.revision
     state = checkpoints.read_state(resume_from) if resume_from else None
     if resume_from and state:
@@ -70,19 +78,16 @@ def preflight(job: Job, resume_from: Path | None) -> Checked:
             resume_from, state, job.updated({"model.revision": state.job["model"]["revision"]})
         )
 
-    gc.disable()  # Collecting during these imports takes a third of their time.
-    try:
-        from shardrun.trainer.data.facts import data_facts
-        from shardrun.trainer.data.order import total_steps
-        from shardrun.trainer.data.prepare import prepare_data
-        from shardrun.trainer.tasks import load_task
+    from shardrun.trainer.data.facts import data_facts
+    from shardrun.trainer.data.order import total_steps
+    from shardrun.trainer.data.prepare import prepare_data
+    from shardrun.trainer.tasks import load_task
 
-        task = load_task(job)
-    finally:
-        gc.enable()
+    task = load_task(job)
     task.job = job = job.updated({"model.revision": task.files.job_revision})
     data = prepare_data(job, task.encoding())
-    task.configure(data)
+    task.configure(data.label_names)
+    check_best(job, data.eval is not None)
     facts = data_facts(job, data)
     if resume_from and state:
         checkpoints.check_same_job(resume_from, state, job)

@@ -9,7 +9,7 @@ from typing import Any
 from shardrun.ds_configs import preset
 from shardrun.trainer.config.deepspeed_file import completed_config
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.config.plan import Layout, Plan
 from shardrun.trainer.config.run_folder import RunFolder, write_json, write_text
 from shardrun.trainer.config.yaml_text import dump_yaml, read_mapping
 
@@ -17,12 +17,14 @@ _LOOPBACK = "127.0.0.1"
 _MULTI_NODE_PORT = 29500
 
 
-def accelerate_config(plan: Plan, deepspeed_file: Path, main_address: str, port: int) -> dict[str, Any]:
+def accelerate_config(
+    plan: Layout, precision: str, deepspeed_file: Path, main_address: str, port: int
+) -> dict[str, Any]:
     config: dict[str, Any] = {
         "compute_environment": "LOCAL_MACHINE",
         # CPU ranks too: with MULTI_CPU, Accelerate would start one job for each.
         "distributed_type": "MULTI_GPU" if plan.world_size > 1 else "NO",
-        "mixed_precision": plan.precision.replace("fp32", "no"),
+        "mixed_precision": precision.replace("fp32", "no"),
         "num_machines": plan.nodes,
         "num_processes": plan.world_size,
         "machine_rank": 0,
@@ -66,12 +68,20 @@ def write_run_files(run: RunFolder, job: Job, plan: Plan, main_address: str | No
     run.write_job(job)
     run.write_plan(plan)
     port = _free_port() if plan.nodes == 1 else _MULTI_NODE_PORT
-    config = accelerate_config(plan, run.deepspeed_file, main_address or _LOOPBACK, port)
+    config = accelerate_config(plan, plan.precision, run.deepspeed_file, main_address or _LOOPBACK, port)
     write_text(run.accelerate_file, dump_yaml(config))
     if plan.backend.startswith("zero"):
         write_json(run.deepspeed_file, deepspeed_config(job, plan))
     else:
         run.deepspeed_file.unlink(missing_ok=True)
+
+
+def write_accelerate_file(folder: Path, processes: int) -> Path:
+    """For plain ranks on this machine, which set up the rest themselves."""
+    run, layout = RunFolder(folder), Layout(backend="ddp", processes_per_node=processes)
+    config = accelerate_config(layout, "fp32", run.deepspeed_file, _LOOPBACK, _free_port())
+    write_text(run.accelerate_file, dump_yaml(config))
+    return run.accelerate_file
 
 
 def accelerate_program() -> list[str]:

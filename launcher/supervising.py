@@ -36,9 +36,9 @@ def _stop_signals(run: RunFolder) -> Iterator[list[int]]:
                 os.write(2, b"\nSaving at the end of this step. Press Ctrl-C again to quit without saving.\n")
 
     in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if in_main_thread else ()
     # Under nohup a hang-up is ignored, and stays so.
-    numbers = tuple(n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    numbers = [signal.SIGINT, signal.SIGTERM, *hang_up] if in_main_thread else []
     before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,8 +30,8 @@ if TYPE_CHECKING:
 _DEBUG_STEPS = 5
 
 
-def debug_job(job: Job, keep_length: bool) -> Job:
-    """One process, no worker threads, a folder of its own, and a few steps unless `keep_length`."""
+def debug_job(job: Job, overrides: Iterable[str], stop_at_step: int | None) -> Job:
+    """One process, no worker threads, a folder of its own, and a few steps unless the command gives a length."""
     single = {"backend": "single", "processes_per_node": 1, "nodes": 1, "offload": "none", "data_workers": 0}
     changes: dict[str, Any] = {f"execution.{key}": value for key, value in single.items()}
     changes |= {
@@ -39,7 +40,8 @@ def debug_job(job: Job, keep_length: bool) -> Job:
         "name": f"{job.name}-debug",
     }
     changes |= {"export.hub": None, "report_to": []}
-    if not keep_length:
+    given = {word.partition("=")[0] for word in overrides}
+    if not stop_at_step and not given & {"train.max_steps", "train.epochs"}:
         changes |= {"train.max_steps": min(job.train.max_steps or _DEBUG_STEPS, _DEBUG_STEPS)}
         changes |= {"eval.every": _DEBUG_STEPS} if job.eval.every == "auto" else {}
     return job.updated(changes)

@@ -21,6 +21,7 @@ def current_status(run: RunFolder) -> Status:
     """The status file, corrected where the run that wrote it is no longer there."""
     alive = is_locked(run, "launcher") or is_locked(run, "ranks")
     status = {"state": "stopped", "step": 0, "total_steps": None, "backend": None, "world_size": None}
+    status["output"] = str(run.path)
     status |= run.read_status()
     if status.get("slurm_job_id"):
         checked = with_slurm_state(run, status)
@@ -62,6 +63,8 @@ def describe_status(run: RunFolder, status: Status) -> str:
             f"{name} {value:.4g}" for name, value in event.items() if name not in hidden and value is not None
         )
         lines.append(f"  eval at step {event['step']}: {', '.join(scores)}")
+    if status.get("warning"):
+        lines.append(f"warning: {status['warning']}")
     if status["state"] == "failed" and status.get("error"):
         lines.append(f"error: {status['error']}")
     return "\n".join(lines)

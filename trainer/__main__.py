@@ -28,12 +28,13 @@ def main() -> int:
         stop.listen()
         screen, errors = capture_output(run.rank_log(rank))
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        # torch then puts large CPU tensors on huge pages, which takes most of a step's page faults away.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         # The libraries create millions of lasting objects, which the collector would scan again and again.
+        # The session turns it back on once they are imported.
         gc.disable()
         from shardrun.trainer.rank import run_rank
 
-        gc.freeze()
-        gc.enable()
         with logging_to(logging.StreamHandler(), level=logging.INFO):
             run_rank(job, stop, screen, errors)
     except UserError as error:

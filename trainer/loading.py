@@ -32,10 +32,17 @@ def _host_model(task: Task, plan: Plan, ranks: Ranks) -> HostModel:
 
 
 def load_backend(
-    task: Task, plan: Plan, ranks: Ranks, longest: int, between_layers: Callable[..., Any] | None = None
+    task: Task,
+    plan: Plan,
+    ranks: Ranks,
+    longest: int,
+    between_layers: Callable[..., Any] | None = None,
+    trains: bool = True,
 ) -> tuple[Backend, Plan]:
     """Also the plan as it will really run: the model has the last word on its kernels."""
     model = _host_model(task, plan, ranks).model
+    if not trains and not task.job.lora:
+        model.requires_grad_(False)  # It is then held in the compute type alone.
     task.pad_multiple = 8 if ranks.device.type == "cuda" else 1
     reasons = plan.reasons | speed_up(model, plan, ranks.device)
     checkpointed = checkpoint_layers(model, plan.checkpointed_layers)

@@ -13,6 +13,8 @@ import torch
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.config.units import format_size
 
+_M_MMAP_THRESHOLD = -3
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     phrases = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
@@ -29,11 +31,22 @@ def release_memory() -> None:
         trim(0)
 
 
+def _return_freed_memory_at_once() -> None:
+    """glibc keeps freed tensors for reuse. That is faster, but its gaps can add a third to the peak."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**18)
+
+
 class MemoryWatch:
     def __init__(self, device: torch.device, plan: Plan) -> None:
         self._device, self._process, self._mps_peak = device, psutil.Process(), 0
         self._resident_limit = plan.memory_limit if device.type == "cpu" else None
         self._private_limit = plan.host_memory_limit and plan.host_memory_limit // plan.processes_per_node
+        saves_memory = (
+            plan.memory_limit or plan.gradient_checkpointing or plan.backend not in ("single", "ddp")
+        )
+        if plan.host_memory_limit or (device.type == "cpu" and saves_memory):
+            _return_freed_memory_at_once()
         if plan.memory_limit and device.type == "cuda":
             # torch caps only its own allocator, so the context's and the libraries' part comes off first.
             free, total = torch.cuda.mem_get_info(device)

@@ -21,6 +21,7 @@ from shardrun.trainer.loop import Diverged, train
 from shardrun.trainer.memory_watch import is_out_of_memory, release_memory
 from shardrun.trainer.ranks import Ranks
 from shardrun.trainer.recorder import Recorder
+from shardrun.trainer.report.page import write_report
 from shardrun.trainer.session import Session
 from shardrun.trainer.stopping import Stopped, StopRequest
 from shardrun.trainer.watchdog import Watchdog
@@ -39,7 +40,9 @@ def _claim(job: Job, ranks: Ranks, held: ExitStack) -> None:
             run.write_job(job)
             checkpoints.remove_leftovers(run)
             clear_failure(run)
-            run.update_status(state="running", error=None, host=socket.gethostname(), pid=os.getpid())
+            run.update_status(
+                state="running", error=None, warning=None, host=socket.gethostname(), pid=os.getpid()
+            )
     except UserError as error:
         refusal = str(error)
     if refusal := ranks.from_first(refusal):
@@ -125,6 +128,11 @@ def _conclude(run: RunFolder, result: Result | None, recorder: Recorder) -> None
     recorder.close()
     run.stop_file.unlink(missing_ok=True)
     recorder.status(state=state, stage=None)
+    try:
+        write_report([run], run.path / "report.html")
+    except Exception as error:  # The result is safe, and `shardrun report` can try again.
+        log.exception("The report failed")
+        recorder.say(f"warning: report.html could not be written: {error}")
     step = run.read_status()["step"]
     recorder.say(
         f"Finished. The result is in {run.final}"

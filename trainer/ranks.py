@@ -31,8 +31,8 @@ class Ranks:
         self.world_size: int = state.num_processes
         self.local_rank: int = state.local_process_index
         self.device: torch.device = state.device
-        if self.device.type == "cpu":
-            self.device = torch.device("cpu")
+        if self.device.type != "mps":
+            self.device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
         started = int(os.environ.get("WORLD_SIZE", 1)) if dist.is_initialized() else 1
         if self.world_size != started:
             raise RuntimeError(f"{started} ranks were started, but Accelerate sees {self.world_size}.")

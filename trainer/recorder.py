@@ -30,7 +30,7 @@ class Recorder:
         if self._display:
             self._display.say(text)
 
-    def event(self, kind: str, **values: Any) -> None:
+    def event(self, kind: str, /, **values: Any) -> None:
         log.debug("%s %s", kind, values)
         if self._display:
             self._run.record(kind, **values)

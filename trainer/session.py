@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import time
 from pathlib import Path
@@ -26,6 +27,7 @@ from shardrun.trainer.evaluation.scores import score_split
 from shardrun.trainer.fit.local import plan_for_rank
 from shardrun.trainer.loading import load_backend
 from shardrun.trainer.memory_watch import MemoryWatch
+from shardrun.trainer.model.files import fetch_weights
 from shardrun.trainer.model.recompute import checkpoint_layers
 from shardrun.trainer.model.skeleton import layers_of
 from shardrun.trainer.ranks import Ranks
@@ -51,9 +53,14 @@ class Session:
         with recorder.stage("data"), watchdog.paused():
             self.task = load_task(launched)
             self.data = prepare_data(job, self.task.encoding())
-            self.task.configure(self.data)
+            self.task.configure(self.data.label_names)
+            fetch_weights(self.task.files)
             self.order = Order(job, self.data.train)
-            self.plan = ranks.from_first(self._plan(layout, reasons) if ranks.is_first else None)  # type: ignore[assignment]
+            self._facts = data_facts(job, self.data)
+            self.plan = self._plan(layout, reasons)
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
         latest = ranks.from_first(checkpoints.latest_checkpoint(self.run))
         state = self._resumed_state(latest) if latest else None
         recorder.start(
@@ -67,19 +74,34 @@ class Session:
             self._trial(state)
             if latest and state:
                 restore(self.backend, latest, state, weights=False)
-        self.evaluated = ranks.from_first({event["step"]: event for event in self.run.events("eval")})
+        self.evaluated = ranks.from_first(self.run.evaluations())
         self._saved_step = self.step if state else None
         self._saved_at = time.monotonic()
 
+    def _fitted(self, layout: Layout, fast_path: bool | None = None) -> Plan:
+        """By the first rank, for all."""
+        plans = [plan_for_rank(self.task, layout, self._facts, fast_path)] if self.ranks.is_first else []
+        return self.ranks.from_first(plans)[0]
+
     def _plan(self, layout: Layout, reasons: dict[str, str]) -> Plan:
-        plan, earlier = (
-            plan_for_rank(self.task, layout, data_facts(self.job, self.data)),
-            self.run.read_plan(),
-        )
+        earlier, plan = self.run.read_plan(), self._fitted(layout)
         # The launcher chose the precision, and knows why; here it arrives as a given.
         if earlier and earlier.precision == plan.precision and "precision" in earlier.reasons:
             reasons = {"precision": earlier.reasons["precision"]} | reasons
         return plan.model_copy(update={"reasons": plan.reasons | reasons})
+
+    def _fit_padded(self) -> None:
+        """Padded batches have full logits, which the plan did not count on."""
+        plan = self._fitted(Layout.model_validate(self.plan.model_dump()), fast_path=False)
+        layers = checkpoint_layers(
+            self.backend.model, max(plan.checkpointed_layers, self.plan.checkpointed_layers)
+        )
+        keys = ("micro_batch_tokens", "gradient_checkpointing")
+        changes = {"checkpointed_layers": layers, "gradient_checkpointing": layers > 0, "memory": plan.memory}
+        reasons = self.plan.reasons | {key: plan.reasons[key] for key in keys}
+        self.plan = self.plan.model_copy(
+            update={**changes, "micro_batch_tokens": plan.micro_batch_tokens, "reasons": reasons}
+        )
 
     def _resumed_state(self, latest: Path) -> checkpoints.State:
         state, total = checkpoints.read_state(latest), self.order.total_steps
@@ -96,15 +118,15 @@ class Session:
         use_device(self.ranks, self.plan)
         self.memory = MemoryWatch(self.ranks.device, self.plan)
         self._write_plan()
-        splits = (self.data.train, self.data.eval, self.data.test)
-        longest = max(int(split.lengths.max()) for split in splits if split)
+        longest = self._facts.longest
         self.backend, self.plan = load_backend(
             self.task, self.plan, self.ranks, longest, self._between_layers
         )
         self.feed = Feed(self.task, self.backend, self.data.train, self.order, self.plan.data_workers > 0)
-        self._write_plan()
-        if self.plan.fast_path is False:
+        if self.plan.fast_path is False and self.job.task == "causal-lm":
             self.recorder.say(self.plan.reasons["fast_path"])
+            self._fit_padded()
+        self._write_plan()
 
     def _trial(self, state: checkpoints.State | None) -> None:
         scale = state.loss_scale if state and state.precision == "fp16" else self.backend.loss_scale

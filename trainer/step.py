@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from shardrun.trainer.session import Session
 
 _ROWS_NAMED = 5
+_QUICK_FLOPS = 1e11
 
 
 @dataclass(frozen=True)
@@ -125,11 +126,24 @@ def weightless_step(session: Session) -> None:
     session.backend.update(0.0)
 
 
+def _worth_trying(session: Session, heaviest: MicroBatch) -> bool:
+    """On a CPU a trial can take a minute, to prove what is not in doubt."""
+    plan, memory = session.plan, session.plan.memory
+    roomy = 2 * memory.peak < memory.capacity and 2 * memory.host < memory.host_capacity
+    slow = (
+        session.ranks.device.type == "cpu"
+        and heaviest.batch.computed_tokens * plan.flops_per_token > _QUICK_FLOPS
+    )
+    return not (roomy and slow)
+
+
 def trial(session: Session) -> None:
     """The largest micro-batch, beside the optimizer's state, so that a job which cannot fit fails now."""
     weightless_step(session)
     while True:
         heaviest = session.feed.heaviest(session.step + 1, session.plan.micro_batch_tokens)
+        if not _worth_trying(session, heaviest):
+            return
         try:
             _backpropagate(session, [heaviest], 0.0)
             break

@@ -34,8 +34,7 @@ def train_command(
 
     job = job_from(words, model, data)
     if debug:
-        told = any(word.startswith(("train.max_steps=", "train.epochs=")) for word in words or [])
-        job = debug_job(job, keep_length=told or stop_at_step is not None)
+        job = debug_job(job, words or [], stop_at_step)
     raise typer.Exit(
         run_training(job, debug=debug, stop_at_step=stop_at_step, restart=restart, start=checkpoint)
     )

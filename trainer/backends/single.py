@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,8 +17,11 @@ class Single(Backend):
     def prepare(self, blocks: Iterable[nn.Module]) -> None:
         self._wrap(blocks)
         self._parameters = self._trained()
-        self._optimizer = build_optimizer(self.job, self._parameters, self.shapes, fused=True)
         self._scale = LossScale(self.plan.precision == "fp16")
+
+    @cached_property
+    def _optimizer(self) -> torch.optim.Optimizer:
+        return build_optimizer(self.job, self._parameters, self.shapes, fused=True)
 
     def _wrap(self, blocks: Iterable[nn.Module]) -> None:
         for _ in blocks:

@@ -15,6 +15,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from shardrun.trainer.backends.base import WEIGHT, Backend
 from shardrun.trainer.config.deepspeed_file import completed_config, launched_config
+from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.optimizers import build_optimizer
@@ -33,6 +34,8 @@ class Zero(Backend):
         self._moments = _MOMENTS if job.train.optimizer == "adamw" else ()
 
     def prepare(self, blocks: Iterable[nn.Module]) -> None:
+        if self.plan.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
+            raise UserError("DeepSpeed has no fp16 on this device. Set execution.precision to bf16 or fp32.")
         config = completed_config(launched_config(os.environ), self.job, self.plan)
         if self.ranks.device.type == "cpu":
             # There is nothing to pin memory for, and no faster optimizer than the one it would compile.

@@ -8,9 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from shardrun.trainer.checkpoint.folder import State, read_state
+from shardrun.trainer.checkpoint.model_card import model_card
 from shardrun.trainer.checkpoint.tensors import check_fits, stored_tensors
-from shardrun.trainer.config.run_folder import write_json
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.run_folder import write_json, write_text
 from shardrun.trainer.model.host import load_on_host
 from shardrun.trainer.model.placement import DTYPES
 from shardrun.trainer.model.quantization import round_trip
@@ -18,6 +22,9 @@ from shardrun.trainer.model.skeleton import base_of, quantizable
 
 if TYPE_CHECKING:
     from shardrun.trainer.tasks.base import Task
+
+Scores = dict[str, dict[str, float]]
+"""By split."""
 
 
 def trained_model(task: Task, checkpoint: Path, state: State) -> Any:
@@ -27,18 +34,10 @@ def trained_model(task: Task, checkpoint: Path, state: State) -> Any:
     check_fits(checkpoint, state, set(trained))
     for name, _, values in stored_tensors(checkpoint, state, weights=True):
         trained[name].data = values if task.job.lora else values.to(DTYPES[state.precision])
-    base = base_of(model)
-    if base.can_generate() and task.vocabulary.stop_ids:
-        generation = base.generation_config
-        known = generation.eos_token_id
-        known = known if isinstance(known, list) else [] if known is None else [known]
-        generation.eos_token_id = list(dict.fromkeys([*task.vocabulary.stop_ids, *known]))
-        generation.pad_token_id = task.vocabulary.pad_id
     return model
 
 
-def _merged(model: Any, task: Task, state: State) -> Any:
-    dtype = DTYPES[state.precision]
+def _merged(model: Any, task: Task, dtype: torch.dtype) -> Any:
     if task.job.model.quantization != "none":
         # The adapter learned to suit the quantized weights, not the ones they were made from.
         for name in quantizable(model):
@@ -69,15 +68,37 @@ def replacing(folder: Path) -> Iterator[Path]:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def export_checkpoint(task: Task, checkpoint: Path, folder: Path, merge: bool) -> None:
-    """Writes the adapter or model, the tokenizer and the job into `folder`."""
+def _write(model: Any, task: Task, job: Job, folder: Path, step: int, scores: Scores) -> None:
+    base = base_of(model)
+    if task.generates:
+        base.generation_config.eos_token_id = task.stop_ids(base) or None
+        base.generation_config.pad_token_id = task.vocabulary.pad_id
+    if base is model:
+        model.save_pretrained(folder)
+    else:
+        model.save_pretrained(folder, save_embedding_layers=False)
+        if task.generates:
+            base.generation_config.save_pretrained(folder)
+        elif job.task.endswith("classification"):
+            base.config.save_pretrained(folder)  # An adapter's own config has no place for the labels' names.
+    task.vocabulary.tokenizer.save_pretrained(folder)
+    write_json(folder / "training_config.json", job.to_dict())
+    flat = {f"{split}_{name}": value for split, found in scores.items() for name, value in found.items()}
+    write_json(folder / "metrics.json", {"step": step, **flat})
+    write_text(folder / "README.md", model_card(job, task.files, task.auto_class, folder, step, scores))
+
+
+def export_checkpoint(task: Task, checkpoint: Path, folder: Path, merge: bool, scores: Scores) -> None:
+    """Writes the adapter or model into `folder`, with its tokenizer, job, scores and card."""
     state = read_state(checkpoint)
     model = trained_model(task, checkpoint, state)
-    if task.job.lora and not merge:
-        model.save_pretrained(folder, save_embedding_layers=False)
-        if base_of(model).can_generate():
-            base_of(model).generation_config.save_pretrained(folder)
-    else:
-        (_merged(model, task, state) if task.job.lora else model).save_pretrained(folder)
-    task.vocabulary.tokenizer.save_pretrained(folder)
-    write_json(folder / "training_config.json", task.job.to_dict())
+    if task.job.lora and merge:
+        model = _merged(model, task, DTYPES[state.precision])
+    _write(model, task, task.job, folder, state.step, scores)
+
+
+def export_adapter_merged(
+    task: Task, job: Job, folder: Path, precision: str, step: int, scores: Scores
+) -> None:
+    """`task` has the exported adapter as its model, and `job` is the one that trained it."""
+    _write(_merged(load_on_host(task).model, task, DTYPES[precision]), task, job, folder, step, scores)

@@ -12,7 +12,7 @@ _SPLITS = ("data.train", "data.eval", "data.test")
 
 def learning_keys(job: Job) -> dict[str, Any]:
     values = job.to_dict()
-    keys = {"task": job.task, "lora": job.lora is not None}
+    keys: dict[str, Any] = {"task": job.task, "lora": job.lora is not None}
     for section in ("model", "lora", "data", "train"):
         keys |= {f"{section}.{key}": value for key, value in (values[section] or {}).items()}
     keys |= {"eval.best": job.eval.best, "eval.greater_is_better": job.eval.greater_is_better}

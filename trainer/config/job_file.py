@@ -17,6 +17,7 @@ from shardrun.trainer.config.identity import job_fingerprint
 from shardrun.trainer.config.job import Job, Role, set_dotted
 from shardrun.trainer.config.yaml_text import parse_yaml, read_mapping
 
+JobSource = str | Path | Mapping[str, Any] | None
 Overrides = Sequence[str] | Mapping[str, Any]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -26,7 +27,7 @@ _FREE_TEXT = ("data.system", "data.prefix", "output", "name", "model.name")
 
 
 def load_job(
-    file: str | Path | Mapping[str, Any] | None = None,
+    file: JobSource = None,
     overrides: Overrides = (),
     *,
     model: str | None = None,
@@ -90,7 +91,7 @@ def _parsed(overrides: Overrides) -> Iterator[tuple[str, Any]]:
 def _anchor(values: dict[str, Any], base: Path) -> None:
     """Makes the paths among unchecked values absolute. Hub ids stay as they are."""
 
-    def absolute(holder: Any, key: str | int, may_be_on_hub: bool) -> None:
+    def absolute(holder: Any, key: Any, may_be_on_hub: bool) -> None:
         text = (
             holder[key] if isinstance(holder, list) or (isinstance(holder, dict) and key in holder) else None
         )

@@ -22,7 +22,7 @@ _JOB_HEADER = "# Written by shardrun: the job of this run, with its defaults fil
 # All that a run writes, but for its logs and locks.
 _CONTENTS = (
     "job.yaml", "plan.json", "accelerate.yaml", "deepspeed.json", "job.sbatch", "status.json", "metrics.jsonl",
-    "fallback.json", "trackers.json", "report.html", "checkpoints", "final", "tensorboard",
+    "fallback.json", "trackers.json", "report.html", "checkpoints", "final", "tensorboard", "evaluations",
     "eval_results.json", "test_results.json", "eval_predictions.jsonl", "test_predictions.jsonl",
 )  # fmt: skip
 
@@ -145,7 +145,11 @@ class RunFolder:
     def clear(self) -> None:
         """Deletes the run, and nothing else in its folder."""
         # The job goes last: it is what marks the rest as ours, should this be cut short.
-        for path in [self.logs, *(self.path / name for name in reversed(_CONTENTS))]:
+        for path in [
+            *self.logs.glob("rank-*.log"),
+            self.logs / "launch.log",
+            *(self.path / name for name in reversed(_CONTENTS)),
+        ]:
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
 
     def read_job(self) -> Job:
@@ -186,6 +190,15 @@ class RunFolder:
             except ValueError:
                 continue  # A kill or a full disk can cut the last line short.
         return [event for event in events if kind in (None, event["event"])]
+
+    def evaluations(self) -> dict[int, dict[str, float]]:
+        """The scores, by step."""
+        return {
+            event["step"]: {
+                name: value for name, value in event.items() if name not in ("event", "step", "time")
+            }
+            for event in self.events("eval")
+        }
 
     def rewind(self, step: int) -> None:
         """Forgets the steps and scores after `step`, which a resumed run is about to do again."""

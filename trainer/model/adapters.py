@@ -84,7 +84,18 @@ def _new_config(model: Any, task: Task, settings: Lora, new_modules: Sequence[st
                 weighted = (name for name, module in model.named_modules() if hasattr(module, "weight"))
                 known = ", ".join(sorted({name.rpartition(".")[2] for name in weighted}))
                 raise UserError(f"{key}: this model has no module {target!r}. It has: {known}.")
-    saved = [*settings.modules_to_save, *new_modules]
+    # A task's head is small, and is trained in full.
+    heads = [
+        name
+        for name, part in model.named_children()
+        if part is not model.base_model and list(part.parameters())
+    ]
+    heads = [] if task.generates else heads
+    saved = [
+        *settings.modules_to_save,
+        *heads,
+        *(name for name in new_modules if name.split(".")[0] not in heads),
+    ]
     embeddings_saved = any(name.rpartition(".")[2] in saved for name in _embedding_names(model))
     return LoraConfig(
         task_type=task.peft_type,
@@ -93,7 +104,7 @@ def _new_config(model: Any, task: Task, settings: Lora, new_modules: Sequence[st
         lora_dropout=settings.dropout,
         target_modules=targets or "all-linear",
         bias=settings.bias,
-        modules_to_save=saved or None,
+        modules_to_save=list(dict.fromkeys(saved)) or None,
         ensure_weight_tying=embeddings_saved and len(_embedding_names(model)) == 1,
     )
 

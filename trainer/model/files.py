@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job, Model
@@ -64,6 +65,18 @@ def hub_errors(name: str) -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    shown = not are_progress_bars_disabled()
+    if shown:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            enable_progress_bars()
+
+
 def _small_files(name: str, revision: str | None) -> tuple[Path, str | None]:
     if Path(name).is_dir():
         return Path(name), None
@@ -73,10 +86,12 @@ def _small_files(name: str, revision: str | None) -> tuple[Path, str | None]:
         try:
             # Unlike a snapshot, one file reports a gated model as gated, and needs no network once cached.
             folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
-        except errors.RemoteEntryNotFoundError:
+        except errors.EntryNotFoundError:
             folder = Path(hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)).parent
+        # A run has recorded the commit, after fetching these.
         if not any(folder.glob("tokenizer*.json")) or revision != folder.name:
-            _snapshot(name, folder.name, _SMALL_FILES)
+            with _without_progress_bars():
+                _snapshot(name, folder.name, _SMALL_FILES)
     return folder, folder.name
 
 

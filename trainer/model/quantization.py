@@ -32,7 +32,8 @@ def quantized(module: Any, kind: str, dtype: torch.dtype) -> Any:
         layer = bnb.nn.Linear8bitLt(
             inputs, outputs, False, has_fp16_weights=False, threshold=0.0, device="meta"
         )
-        layer.weight = bnb.nn.Int8Params(weight, requires_grad=False, has_fp16_weights=False).to(
+        # It quantizes only on the way from the CPU.
+        layer.weight = bnb.nn.Int8Params(weight.cpu(), requires_grad=False, has_fp16_weights=False).to(
             weight.device
         )
     layer.bias = module.bias

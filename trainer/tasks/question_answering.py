@@ -14,6 +14,7 @@ from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.rows import RowError, SetAside, as_text, cell, joined_text, keyed, structured
 from shardrun.trainer.data.windows import Framed, frame, window_overlap
 from shardrun.trainer.evaluation.tallies import Answers, Scored, Tally
+from shardrun.trainer.model.skeleton import base_of
 from shardrun.trainer.tasks.base import Batch, Details, Losses
 from shardrun.trainer.tasks.padded import PaddedTask, summed_cross_entropy, without_labels
 
@@ -194,7 +195,8 @@ class QuestionAnswering(PaddedTask):
 
     def span_logits(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         """By example, start or end, and position. Padding gets no share, or the batch would change the loss."""
-        output = model(**without_labels(inputs))
+        # PEFT's wrapper for this task would drop the token types.
+        output = base_of(model)(**without_labels(inputs))
         logits = torch.stack([output.start_logits, output.end_logits], dim=1).float()
         return logits.masked_fill(inputs["attention_mask"][:, None] == 0, -torch.inf)
 

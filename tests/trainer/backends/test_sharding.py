@@ -25,10 +25,9 @@ def test_each_rank_holds_its_share_of_the_weights_and_the_optimizer(model, chats
         ranks,
         before=partial(count_tensors, tmp_path),
     )
-    # Weights and two moments. Between steps DeepSpeed also keeps its fp32 copy and its gradients' buffer.
-    whole = run.read_plan().parameters.total * (20 if backend == "zero3" else 12)
+    # Weights and two moments. Between steps DeepSpeed also keeps its gradients' buffer.
+    whole = run.read_plan().parameters.total * (16 if backend == "zero3" else 12)
     shares = [int((tmp_path / f"held-{rank}").read_text()) / whole for rank in range(ranks)]
-    print(shares)
     assert shares == pytest.approx([1 / ranks] * ranks, rel=0.1)
 
 
@@ -40,5 +39,4 @@ def test_4_bit_weights_are_sharded_too(model, chats, tmp_path, backend):
         job = tiny_job(model, chats, tmp_path / name, train__global_batch_size=1, **keys)
         launch(job, name, ranks, before=partial(count_tensors, tmp_path))
         held.append(int((tmp_path / "held-0").read_text()))
-    print(held)
     assert held[1] / held[0] == pytest.approx(0.5, abs=0.1)
