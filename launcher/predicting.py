@@ -85,7 +85,8 @@ class Predictor:
 
     def converse(self, second: str | None) -> None:
         """A chat model is given the conversation so far. An empty line starts a new one."""
-        chats, history = self.task.job.task == "causal-lm" and self.task.vocabulary.template, []
+        chats = self.task.job.task == "causal-lm" and self.task.vocabulary.template
+        history: list[dict[str, str]] = []
         while True:
             try:
                 line = input("> " if sys.stdin.isatty() else "")

@@ -57,7 +57,7 @@ def scores_at(run: RunFolder, step: int) -> dict[str, dict[str, float]]:
             for name in ("eval", "test")
             if (found := read_json(run.path / f"{name}_results.json"))
         }
-    return {"eval": found} if (found := run.evaluations().get(step)) else {}
+    return {"eval": scores} if (scores := run.evaluations().get(step)) else {}
 
 
 def export_to(run: RunFolder, job: Job, checkpoint: Path, folder: Path, merge: bool) -> None:
@@ -88,7 +88,12 @@ def job_for_result(run: RunFolder, job: Job, checkpoint: str | None, base: bool)
             source, folder = find_checkpoint(run, checkpoint), Path(scratch)
             print(f"Using {source}", file=sys.stderr)
             export_to(run, job, source, folder, merge=False)
-        changes = {"name": str(folder), "revision": None, "chat_template": None, "add_tokens": []}
+        changes: dict[str, object] = {
+            "name": str(folder),
+            "revision": None,
+            "chat_template": None,
+            "add_tokens": [],
+        }
         adapter = (folder / "adapter_config.json").exists()
         changes |= {} if adapter else {"quantization": "none"}
         yield job.updated({f"model.{key}": value for key, value in changes.items()} | {"lora": adapter})

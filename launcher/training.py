@@ -56,6 +56,12 @@ def plan_with_fallback(checked: Checked, hardware: Hardware, trying: dict[str, A
     return plan.model_copy(update={"reasons": plan.reasons | reasons})
 
 
+def _can_recover(checked: Checked, hardware: Hardware) -> bool:
+    """Whether only such pins are to blame as a run gives up when it does run out of memory. It then just warns."""
+    pins = dict.fromkeys(("micro_batch_tokens", "gradient_checkpointing"), "auto")
+    return plan_with_fallback(checked, hardware, pins).fits
+
+
 def leaner_plan(checked: Checked, hardware: Hardware, failed: Plan) -> Plan | None:
     before = plan_with_fallback(checked, hardware)
     for values in leaner_choices(checked.job, failed, checked.facts.longest):
@@ -137,7 +143,8 @@ def run_training(
 
         hardware = hardware_at_hand(allocation)
         plan = plan_with_fallback(checked, hardware)
-        require_fit(plan)
+        if not plan.fits and not _can_recover(checked, hardware):
+            require_fit(plan)
         if plan.nodes > hardware.nodes:
             raise UserError(
                 "`train` uses this machine or its Slurm allocation. For more nodes use `shardrun submit`, or "

@@ -150,7 +150,7 @@ def run_case(case: Case, work: Path, name: str) -> tuple[int, int]:
         "task": TASKS.get(case.architecture, "causal-lm"),
         "output": str(work / name),
         "data.eval_size": 0,
-        "train.global_batch_size": 2 * ranks,
+        "train.global_batch_size": ranks * (2 if case.length < 1024 else 1),
         "train.max_steps": 2,
         "execution.backend": case.backend,
         "execution.processes_per_node": ranks,
@@ -162,7 +162,10 @@ def run_case(case: Case, work: Path, name: str) -> tuple[int, int]:
     write_run_files(run, job, plan)
     # Threads that spin while they wait would crawl on a machine that is doing anything else.
     environment = ranks_environment() | {"OMP_WAIT_POLICY": "passive"}
-    done = subprocess.run(launch_command(run, plan), env=environment, capture_output=True, text=True)
+    alone = [sys.executable, "-m", "shardrun.trainer", str(run.job_file)]
+    done = subprocess.run(
+        alone if ranks == 1 else launch_command(run, plan), env=environment, capture_output=True, text=True
+    )
     if done.returncode:
         raise RuntimeError(f"{case} failed: {run.read_status().get('error') or done.stderr[-2000:]}")
     measured = run.events("memory")[-1]["measured"]

@@ -19,6 +19,10 @@ JobWords = Annotated[
 ModelOption = Annotated[str | None, typer.Option("--model", help="Sets model.name: a Hub id or a folder.")]
 DataOption = Annotated[str | None, typer.Option("--data", help="Sets data.train: a file, folder or Hub id.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+RestartFlag = Annotated[bool, typer.Option("--restart", help="Delete the folder's run and begin again.")]
+FromOption = Annotated[
+    Path | None, typer.Option("--from", metavar="CHECKPOINT", help="Resume from this checkpoint.")
+]
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 
 

@@ -1,15 +1,16 @@
 """The `submit` command."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from shardrun.launcher.commands.arguments import (
     DataOption,
+    FromOption,
     JobWords,
     JsonFlag,
     ModelOption,
+    RestartFlag,
     job_from,
     print_json,
     split_words,
@@ -27,12 +28,8 @@ def submit_command(
         str | None,
         typer.Option(metavar="NAME|FILE", help="The partition's GPU, where Slurm does not name a known one."),
     ] = None,
-    restart: Annotated[
-        bool, typer.Option("--restart", help="Delete the folder's run and begin again.")
-    ] = False,
-    checkpoint: Annotated[
-        Path | None, typer.Option("--from", metavar="CHECKPOINT", help="Resume from this checkpoint.")
-    ] = None,
+    restart: RestartFlag = False,
+    checkpoint: FromOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Plan for a Slurm partition and queue the job. It requeues itself until it is done.

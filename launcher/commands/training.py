@@ -1,11 +1,17 @@
 """The `train` command."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from shardrun.launcher.commands.arguments import DataOption, JobWords, ModelOption, job_from
+from shardrun.launcher.commands.arguments import (
+    DataOption,
+    FromOption,
+    JobWords,
+    ModelOption,
+    RestartFlag,
+    job_from,
+)
 
 
 def train_command(
@@ -17,12 +23,8 @@ def train_command(
         typer.Option("--debug", help="A few steps in this process, with verbose logs, in its own folder."),
     ] = False,
     stop_at_step: Annotated[int | None, typer.Option(min=1, help="Save and stop after this step.")] = None,
-    restart: Annotated[
-        bool, typer.Option("--restart", help="Delete the folder's run and begin again.")
-    ] = False,
-    checkpoint: Annotated[
-        Path | None, typer.Option("--from", metavar="CHECKPOINT", help="Resume from this checkpoint.")
-    ] = None,
+    restart: RestartFlag = False,
+    checkpoint: FromOption = None,
 ) -> None:
     """Check, plan, train, evaluate and export. The same command again resumes.
 

@@ -114,7 +114,7 @@ class Zero(Backend):
         return fragments.safe_get_full_optimizer_state(parameter, key)
 
     def write(self, name: str, key: str, values: Tensor) -> None:
-        parameter = self._parameters[name]
+        parameter: Any = self._parameters[name]
         if self._stage_3:
             # The setters of whole tensors fail where the ranks do not divide the size.
             local = torch.zeros(parameter.ds_tensor.ds_numel)

@@ -48,13 +48,14 @@ def _metadata(job: Job, files: ModelFiles, adapter: bool, scores: dict[str, dict
         for split, values in scores.items()
         for name in [_public_name((getattr(job.data, split) or job.data.train)[0].path)]
     ]
+    index: dict[str, Any] = {"model-index": [{"name": job.name, "results": results}]} if results else {}
     data = ModelCardData(
         library_name="peft" if adapter else "transformers",
         pipeline_tag=pipeline,
         base_model=None if Path(files.name).is_absolute() else files.name,
         datasets=_hub_ids(job.data.train) or None,
         tags=["shardrun", *(["lora"] if job.lora else [])],
-        **({"model-index": [{"name": job.name, "results": results}]} if results else {}),
+        **index,
     )
     return data.to_yaml()
 

@@ -22,7 +22,7 @@ _NCCL_BYTES = 600 * MIB
 _SLACK = {"cpu": 0.10, "mps": 0.15, "cuda": 0.10}
 # glibc keeps freed blocks below this size in its heap, and cannot always use them again.
 _HEAP_BLOCK_BYTES = 32 * MIB
-_ZERO3_GROUP_ELEMENTS = 10**9
+_ZERO3_GROUP_ELEMENTS = 10**8  # The preset's sub_group_size.
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,11 @@ def model_state(setup: Setup) -> State:
         buffers += 4 * trained if setup.job.lora else (size + 4) * layer.trainable
         update = setup.gathered_bytes(shape.outer) + (size + 4) * shape.outer.trainable
     else:
-        weights, moments = setup.gathered_bytes(total), (moments + 4 * trained) / ranks
+        # In fp32, stage 3 steps its shard of the weights itself, and keeps no second copy.
+        own_copy = size < 4 or layout.backend != "zero3" or layout.offload != "none"
+        weights, moments = setup.gathered_bytes(total), (moments + 4 * trained * own_copy) / ranks
         gradients = gradients if layout.backend == "zero1" else gradients / ranks
-        buffers += 2 * 4 * min(shape.hidden_size**2, trained) + 4 * shape.largest_trainable
+        buffers += 2 * 4 * min(shape.hidden_size**2, trained)
         update = 4 * trained / ranks
         if layout.backend == "zero3":
             weights, update = weights / ranks, min(update, 4 * _ZERO3_GROUP_ELEMENTS)
@@ -117,6 +119,7 @@ def model_state(setup: Setup) -> State:
 
 
 def loss_chunk_labels(vocabulary: int, device_kind: str) -> int:
+    """Enough rows for an efficient matrix product, and no more."""
     return max(64, 2**24 // vocabulary) if device_kind == "cpu" else max(256, 2**27 // vocabulary)
 
 
@@ -131,7 +134,9 @@ def _head_bytes(setup: Setup, load: Load) -> float:
     chunk = min(labels, loss_chunk_labels(shape.vocabulary, setup.device.kind))
     hidden = 2 * labels * shape.hidden_size * setup.element_bytes
     return (
-        8 * chunk * shape.vocabulary + hidden + 4 * shape.vocabulary * shape.hidden_size * shape.head_trains
+        chunk * shape.vocabulary * (4 if setup.element_bytes == 4 else 8)
+        + hidden
+        + 4 * shape.vocabulary * shape.hidden_size * shape.head_trains
     )
 
 

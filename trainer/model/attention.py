@@ -53,7 +53,7 @@ def _attend(
     # On a GPU, SDPA's only kernel for grouped heads with a mask or in fp32 is the quadratic one.
     if q.shape[1] != k.shape[1] and (by_hand or q.device.type != "cpu"):
         k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
-    if by_hand:
+    if by_hand and mask is not None:
         scores = q @ k.mT * options.scale
         if options.softcap:
             scores = torch.tanh(scores / options.softcap) * options.softcap

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardrun.trainer.fit.memory import loss_chunk_labels
+
 
 class LogitRule(NamedTuple):
     """What a model does to its logits after the head."""
@@ -19,11 +21,6 @@ class LogitRule(NamedTuple):
         return cls(scale, getattr(text, "final_logit_softcapping", None))
 
 
-def chunk_labels(vocabulary: int, device_type: str) -> int:
-    """Enough rows for an efficient matrix product, and no more."""
-    return max(64, 2**24 // vocabulary) if device_type == "cpu" else max(256, 2**27 // vocabulary)
-
-
 class _HeadLoss(torch.autograd.Function):
     """Takes each chunk's gradients while its logits are at hand, so backward has only to scale them."""
 
@@ -33,12 +30,14 @@ class _HeadLoss(torch.autograd.Function):
         rule: LogitRule, dtype: torch.dtype, training: bool,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         to_hidden, to_weight, to_bias = (
-            torch.zeros_like(tensor, dtype=torch.float32) if training and needed else None
+            torch.zeros_like(tensor, dtype=torch.float32)
+            if training and needed and tensor is not None
+            else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         )
         matrix = weight.to(dtype)
         losses = torch.empty(len(targets), dtype=torch.float32, device=hidden.device)
-        size = chunk_labels(len(weight), hidden.device.type)
+        size = loss_chunk_labels(len(weight), hidden.device.type)
         buffer = matrix.new_empty(min(size, len(targets)), len(weight))
         for start in range(0, len(targets), size):
             part = slice(start, start + size)

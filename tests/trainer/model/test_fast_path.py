@@ -135,7 +135,7 @@ def test_sharing_a_prefix_changes_nothing(loaded, architecture, kernel, shapes):
 
 
 def test_the_head_gives_one_result_in_many_chunks(loaded, monkeypatch):
-    monkeypatch.setattr(head, "chunk_labels", lambda *_: 7)
+    monkeypatch.setattr(head, "loss_chunk_labels", lambda *_: 7)
     for architecture in ("gemma2", "phi"):
         task, backend, _, own = loaded(architecture)
         compare(task, backend, own, examples_of(MIXED))
