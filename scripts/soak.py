@@ -51,11 +51,11 @@ def is_saving(run: RunFolder) -> bool:
     return any(run.checkpoints.glob(".step-*.partial"))
 
 
-def wait_until(condition: Callable[[], object], launcher: psutil.Popen) -> None:
+def wait_until(condition: Callable[[], object], launcher: psutil.Popen, pause_seconds: float = 0.02) -> None:
     while not condition():
         if launcher.poll() is not None:
             raise SystemExit(f"The run ended by itself, with status {launcher.returncode}.")
-        time.sleep(0.002)
+        time.sleep(pause_seconds)
 
 
 def freeze(processes: list[psutil.Process], frozen: bool) -> None:
@@ -67,7 +67,7 @@ def freeze(processes: list[psutil.Process], frozen: bool) -> None:
 def kill_once(run: RunFolder, launcher: psutil.Popen, moment: str, draw: random.Random) -> str:
     """Returns who was killed."""
     starts = len(run.events("start"))
-    wait_until(lambda: len(run.events("start")) > starts, launcher)
+    wait_until(lambda: len(run.events("start")) > starts, launcher, 0.3)
     family = [launcher, *launcher.children(recursive=True)]
     ranks = [
         process
@@ -111,7 +111,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         os.environ["SHARDRUN_CACHE"] = str(folder / "cache")
-        make_model(folder / "model", hidden_size=256, intermediate_size=1024, initializer_range=0.02)
+        make_model(folder / "model", hidden_size=128, intermediate_size=1024, initializer_range=0.02)
         write_chats(folder / "chats.jsonl", rows=41)
         whole, run = RunFolder(folder / "whole"), RunFolder(folder / "killed")
         start(folder, "whole", steps, "single", 1).wait()

@@ -90,7 +90,8 @@ def test_a_long_job_asks_for_more_gpus_until_it_ends_within_the_limit():
 
 def test_a_large_model_gets_nodes_rather_than_offload():
     asked = options("70b", A100S, "lora=false")
-    assert (asked["nodes"], asked["gres"], asked["plan"].offload) == ("4", "gpu:a100:8", "none")
+    # At 16 bytes a weight or more, 16 cards of 80 GB have no room left to compute in, and 24 do.
+    assert (asked["nodes"], asked["gres"], asked["plan"].offload) == ("3", "gpu:a100:8", "none")
 
 
 def test_a_total_of_gpus_is_spread_evenly():
