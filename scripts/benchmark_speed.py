@@ -64,7 +64,10 @@ BEST = ("trl", TRIED[BEST_ON_A_CPU])
 CASES = {
     "dolly": Case(DOLLY, 32, {"TRL at its best": BEST, "TRL's defaults": ("trl", {})}),
     "long-prompt": Case(LONG, 16, {"TRL at its best": BEST}),
-    "padded": Case(DOLLY, 32, {"Trainer, padded batches of 8": ("trainer", batches_of(8))}),
+    # Without the limit, a padded batch of this file needs over 24 GB.
+    "padded": Case(
+        DOLLY, 32, {"Trainer, padded batches of 8": ("trainer", batches_of(8))}, {"data.max_length": 512}
+    ),
     "full": Case(DOLLY, 16, {"Trainer at its best": ("trainer", batches_of(1))}, {"lora": False}),
     "banking77": Case(
         "classification/banking77-train.csv",
@@ -95,7 +98,9 @@ def run(command: list[str], threads: int | None = None) -> tuple[str, int]:
         )
         output.seek(0), errors.seek(0)
         if status:
-            raise RuntimeError(errors.read()[-2000:])
+            raise RuntimeError(
+                f"{errors.read()[-2000:]}\nIt ended with status {os.waitstatus_to_exitcode(status)}."
+            )
         return output.read(), usage.ru_maxrss * 1024
 
 
