@@ -47,7 +47,7 @@ TRIED = {
     "batch 16, grouped by length": batches_of(16, **GROUPED),
     "batch 16, padding-free": batches_of(16, padding_free=True),
 }
-# What --search found fastest on a CPU. On a GPU the search always runs.
+# On a CPU, padding costs more than small batches do. On a GPU the search always runs.
 BEST_ON_A_CPU = "batch 1"
 
 
