@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from shardrun.trainer.config.failure import Failure, clear_failure, has_failed, read_failure, report_failure
+from shardrun.trainer.config.launch_environment import LAUNCHER_PID
 from shardrun.trainer.config.run_folder import RunFolder
 
 _POLL_SECONDS = 0.2
@@ -49,7 +50,7 @@ def _stop_signals(run: RunFolder) -> Iterator[list[int]]:
 
 def ranks_environment() -> dict[str, str]:
     environment = dict(os.environ)
-    environment["SHARDRUN_LAUNCHER_PID"] = f"{socket.gethostname()}:{os.getpid()}"
+    environment[LAUNCHER_PID] = f"{socket.gethostname()}:{os.getpid()}"
     # DeepSpeed looks for ninja on the path, which need not hold this environment's programs.
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment.get('PATH', '')}"
     environment.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")  # A large model's save is slow.

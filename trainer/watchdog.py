@@ -16,11 +16,10 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from shardrun.trainer.config.failure import Failure, has_failed
+from shardrun.trainer.config.launch_environment import LAUNCHER_PID
 from shardrun.trainer.config.run_folder import RunFolder
 from shardrun.trainer.config.units import format_duration
 from shardrun.trainer.ranks import Ranks
-
-LAUNCHER_PID = "SHARDRUN_LAUNCHER_PID"
 
 _POLL_SECONDS = 0.25
 _WAITING_PLACES = ("torch/distributed/", "torch/autograd/graph.py", "deepspeed/comm/", "torch/cuda/")
@@ -81,7 +80,7 @@ class Watchdog:
         idle = time.monotonic() - self._ranks.last_beat
         if self._paused or idle < self._timeout:
             return None
-        stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        stack = _main_stack()
         waiting = any(place in stack[-1].filename for place in _WAITING_PLACES)
         if waiting and idle < self._timeout + min(self._timeout, 60):
             return None  # The rank that it waits for should speak first.
@@ -92,7 +91,7 @@ class Watchdog:
                     kind="error", message=f"Rank {rank} hangs: its process has been suspended {since}."
                 )
         what = "has waited for the others" if waiting else "hangs: it has made no progress"
-        where = "".join(traceback.format_list(stack[-12:]))
+        where = "".join(stack.format())
         return Failure(kind="error", message=f"Rank {self._ranks.rank} {what} {since}. Its stack:\n{where}")
 
     def _watch(self) -> None:
@@ -109,7 +108,7 @@ class Watchdog:
                     kind="error", message="The process that launched the run was killed."
                 )
             elif has_failed(self._run):
-                log.error("Another rank failed. This one was at:\n%s", _main_stack())
+                log.error("Another rank failed. This one was at:\n%s", "".join(_main_stack().format()))
                 failure = Failure(kind="error", message="Another rank failed.")
             else:
                 failure = self.dead_peer() or self._hang()
@@ -124,7 +123,5 @@ class Watchdog:
                     peer.kill()
 
 
-def _main_stack() -> str:
-    return "".join(
-        traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0], limit=12)
-    )
+def _main_stack() -> traceback.StackSummary:
+    return traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0], limit=12)

@@ -8,6 +8,9 @@ from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Layout
 
+LAUNCHER_PID = "SHARDRUN_LAUNCHER_PID"
+"""The variable that holds `host:pid` of the launcher, whose end the ranks watch for."""
+
 _ORIGIN = "The Accelerate config"
 
 
