@@ -35,7 +35,7 @@ _SIZES = {
     "initializer_range": 0.2,
 }
 _T5_SIZES = {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_layers": 2, "num_decoder_layers": 2, "num_heads": 4}
-_ENCODERS = ("bert", "distilbert")
+_ENCODERS = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
 
 
 def _byte_level(corpus, vocab_size):

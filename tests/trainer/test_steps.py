@@ -1,6 +1,7 @@
 """What a step holds, what it weighs, and when the run is scored."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -85,7 +86,12 @@ def test_cutting_loses_nothing_balances_the_ranks_and_keeps_the_budget(lengths, 
     shares = share_out(items, world_size)
     loads = [sum(item.own for item in share) for share in shares]
     assert max(loads) - min(loads) <= max(lengths, default=0)
-    for cut, size in ((pack, sum), (stack, lambda owns: len(owns) * max(owns))):
+    sizes = {
+        pack: sum,
+        stack: lambda owns: len(owns) * max(owns),
+        partial(stack, unpadded=True): lambda owns: (sum(owns) + len(owns) * max(owns)) / 2,
+    }
+    for cut, size in sizes.items():
         batches = [batch for share in shares for batch in cut(share, budget)]
         assert sorted(item for batch in batches for item in batch) == items
         assert all(len(batch) == 1 or size([item.own for item in batch]) <= budget for batch in batches)

@@ -66,7 +66,7 @@ class Plan(Layout):
     deepspeed_config: str | None = None
     hang_timeout: str = "10m"
     fast_path: bool | None = None
-    """Whether examples run end to end without padding. Known once a run has checked the model."""
+    """Whether the model's layers run without padding. Known once a run has checked the model."""
     hardware: str
     parameters: Parameters
     memory: Memory

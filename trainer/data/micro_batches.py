@@ -61,17 +61,26 @@ def pack(items: Sequence[Item], budget: int) -> list[list[Item]]:
     return [bin_.items for bin_ in sorted(bins, key=lambda bin_: -bin_.tokens)]
 
 
-def stack(items: Sequence[Item], budget: int, multiple: int = 1) -> list[list[Item]]:
-    """Micro-batches for padded examples: runs of similar length, cut where that saves the most padding."""
+def stack(items: Sequence[Item], budget: int, multiple: int = 1, unpadded: bool = False) -> list[list[Item]]:
+    """Micro-batches for padded examples: runs of similar length, cut where that saves the most padding.
+
+    With `unpadded`, only the attention sees the padding, which then costs a part of a real token.
+    """
     ordered = sorted(items, key=lambda item: (-item.own, item.position))
+    memory_share, time_share = (0.5, 0.1) if unpadded else (1, 1)
     launch_cost = budget / 8  # What one more forward pass costs, in tokens.
     cost, ends = [0.0] * (len(ordered) + 1), [0] * len(ordered)
     for start in reversed(range(len(ordered))):
         width = -(-ordered[start].own // multiple) * multiple
-        last = min(len(ordered), start + max(1, budget // width))
-        cost[start], ends[start] = min(
-            (cost[end] + launch_cost + width * (end - start), end) for end in range(start + 1, last + 1)
-        )
+        real = 0
+        cuts: list[tuple[float, int]] = []
+        for end in range(start + 1, len(ordered) + 1):
+            real += ordered[end - 1].own
+            padding = width * (end - start) - real
+            if cuts and real + padding * memory_share > budget:
+                break
+            cuts.append((cost[end] + launch_cost + real + padding * time_share, end))
+        cost[start], ends[start] = min(cuts)
     batches, start = [], 0
     while start < len(ordered):
         batches.append(ordered[start : ends[start]])

@@ -16,7 +16,8 @@ from shardrun.trainer.data.windows import Framed, frame, window_overlap
 from shardrun.trainer.evaluation.tallies import Answers, Scored, Tally
 from shardrun.trainer.model.skeleton import base_of
 from shardrun.trainer.tasks.base import Batch, Details, Losses
-from shardrun.trainer.tasks.padded import PaddedTask, summed_cross_entropy, without_labels
+from shardrun.trainer.tasks.encoder import EncoderTask
+from shardrun.trainer.tasks.padded import summed_cross_entropy, without_labels
 
 _QUESTIONS = ("question", "query")
 _CONTEXTS = ("context", "passage", "paragraph", "document", "text")
@@ -174,7 +175,7 @@ def _best_span(details: Details, logits: np.ndarray) -> tuple[float, str]:
     return float(sums.max()), details["context"][first[0] : last[1]].strip()
 
 
-class QuestionAnswering(PaddedTask):
+class QuestionAnswering(EncoderTask):
     auto_class = "AutoModelForQuestionAnswering"
     peft_type = "QUESTION_ANS"
 
@@ -189,9 +190,7 @@ class QuestionAnswering(PaddedTask):
         return int(example.labels[0] != IGNORED)
 
     def collate(self, examples: Sequence[Example]) -> Batch:
-        inputs = self.model_inputs(examples)
-        inputs["labels"] = torch.from_numpy(np.stack([example.labels for example in examples]))
-        return Batch(inputs, inputs["input_ids"].numel())
+        return self.batch_of(examples, torch.from_numpy(np.stack([example.labels for example in examples])))
 
     def span_logits(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         """By example, start or end, and position. Padding gets no share, or the batch would change the loss."""

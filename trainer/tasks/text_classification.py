@@ -14,7 +14,8 @@ from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.rows import RowError, SetAside, cell, joined_text
 from shardrun.trainer.evaluation.tallies import Classes, Scored, Tally
 from shardrun.trainer.tasks.base import Batch, Details, Losses
-from shardrun.trainer.tasks.padded import PaddedTask, summed_cross_entropy, without_labels
+from shardrun.trainer.tasks.encoder import EncoderTask
+from shardrun.trainer.tasks.padded import summed_cross_entropy, without_labels
 
 _LABELS = (
     "label", "labels", "gold_label", "category", "class", "intent", "sentiment", "target", "topic", "tag",
@@ -101,7 +102,7 @@ class ClassificationEncoding(ClassEncoding):
         return EncodedRow([example], cut, [RESPELLED] * respelled)
 
 
-class TextClassification(PaddedTask):
+class TextClassification(EncoderTask):
     auto_class = "AutoModelForSequenceClassification"
     peft_type = "SEQ_CLS"
 
@@ -113,9 +114,7 @@ class TextClassification(PaddedTask):
         self.config.problem_type = "single_label_classification"
 
     def collate(self, examples: Sequence[Example]) -> Batch:
-        inputs = self.model_inputs(examples)
-        inputs["labels"] = torch.tensor([int(example.labels[0]) for example in examples])
-        return Batch(inputs, inputs["input_ids"].numel())
+        return self.batch_of(examples, torch.tensor([int(example.labels[0]) for example in examples]))
 
     def loss(self, model: Any, inputs: dict[str, Any]) -> Losses:
         return summed_cross_entropy(model(**without_labels(inputs)).logits, inputs["labels"])

@@ -16,7 +16,8 @@ from shardrun.trainer.data.rows import RowError, SetAside, as_text, cell, struct
 from shardrun.trainer.data.windows import Framed, frame, window_overlap
 from shardrun.trainer.evaluation.tallies import Entities, Scored, Tally
 from shardrun.trainer.tasks.base import Batch, Details, Losses
-from shardrun.trainer.tasks.padded import PaddedTask, summed_cross_entropy, without_labels
+from shardrun.trainer.tasks.encoder import EncoderTask
+from shardrun.trainer.tasks.padded import summed_cross_entropy, without_labels
 
 _TOKENS = ("tokens", "words", "sentence", "text")
 _TAGS = ("ner_tags", "tags", "labels", "ner", "label", "pos_tags", "upos")
@@ -129,7 +130,7 @@ class TaggingEncoding(ClassEncoding):
         )
 
 
-class TokenClassification(PaddedTask):
+class TokenClassification(EncoderTask):
     auto_class = "AutoModelForTokenClassification"
     peft_type = "TOKEN_CLS"
 
@@ -137,9 +138,7 @@ class TokenClassification(PaddedTask):
         return TaggingEncoding(self.job, self.vocabulary, self.config)
 
     def collate(self, examples: Sequence[Example]) -> Batch:
-        inputs = self.model_inputs(examples)
-        inputs["labels"] = self.padded([example.labels for example in examples], IGNORED)
-        return Batch(inputs, inputs["input_ids"].numel())
+        return self.batch_of(examples, self.padded([example.labels for example in examples], IGNORED))
 
     def loss(self, model: Any, inputs: dict[str, Any]) -> Losses:
         return summed_cross_entropy(model(**without_labels(inputs)).logits, inputs["labels"])

@@ -1,0 +1,89 @@
+"""Encoders that skip their padding, against the same model run on one example at a time."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from shardrun.trainer.config.plan import Layout
+from shardrun.trainer.data.examples import Example
+from shardrun.trainer.fit.local import plan_for_rank
+from shardrun.trainer.loading import load_backend
+from shardrun.trainer.model.skeleton import layers_of
+from shardrun.trainer.model.unpadding import FAMILIES
+from shardrun.trainer.ranks import Ranks
+from shardrun.trainer.tasks import load_task
+from support.runs import tiny_job
+from support.tiny import make_model
+
+TASKS = ("text-classification", "token-classification", "question-answering")
+UNEVEN = [17, 9, 9, 2]
+
+
+def examples_of(task, lengths):
+    draw = np.random.RandomState(0)
+    return [
+        Example(
+            draw.randint(5, 100, size=length),
+            draw.randint(2, size=dict(zip(TASKS, (1, length, 2), strict=True))[task]),
+            np.arange(length) * 2 // length,
+        )
+        for length in lengths
+    ]
+
+
+def own_loss(model, task, example):
+    inputs = {"input_ids": torch.tensor(example.input_ids)[None]}
+    if getattr(model.config, "type_vocab_size", 0) > 1:
+        inputs["token_type_ids"] = torch.tensor(example.token_type_ids)[None]
+    labels = torch.tensor(example.labels)
+    if task == "question-answering":
+        return model(**inputs, start_positions=labels[:1], end_positions=labels[1:]).loss
+    return model(**inputs, labels=labels[None]).loss * len(labels)
+
+
+def compare(folder, chats, task_name, lengths, **keys):
+    """Returns the plan, and the number of tokens that the last layer's last matrix was given."""
+    task = load_task(tiny_job(folder, chats, folder / "run", task=task_name, **keys))
+    task.configure(["no", "yes"])
+    backend, plan = load_backend(task, plan_for_rank(task, Layout(backend="single"), None), Ranks(), 20)
+    own = getattr(transformers, task.auto_class).from_pretrained(folder, attn_implementation="eager")
+    own.load_state_dict(backend.model.state_dict())
+    seen = []
+    *_, matrix = (part for part in layers_of(backend.model)[-1].modules() if type(part) is torch.nn.Linear)
+    matrix.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:-1].numel()))
+
+    examples = examples_of(task_name, lengths)
+    expected = torch.stack([own_loss(own, task_name, example) for example in examples])
+    expected.mean().backward()
+    batch = task.collate(examples)
+    losses = backend.accumulate(task.loss, batch.inputs, 1 / len(examples), last=True)
+    torch.testing.assert_close(losses.cpu(), expected.detach(), rtol=1e-5, atol=1e-5)
+    for name, parameter in backend.model.named_parameters():
+        torch.testing.assert_close(
+            parameter.grad.cpu(), own.get_parameter(name).grad, rtol=1e-4, atol=1e-5, msg=name
+        )
+    assert set(seen) == {batch.computed_tokens}
+    return plan, batch.computed_tokens
+
+
+@pytest.mark.parametrize(
+    ("family", "task"), [*zip(FAMILIES, TASKS * 2, strict=True), ("bert", TASKS[1]), ("bert", TASKS[2])]
+)
+def test_loss_and_gradients_are_the_models_own_and_no_padding_is_computed(tmp_path, chats, family, task):
+    plan, computed = compare(make_model(tmp_path, family), chats, task, UNEVEN)
+    assert (plan.fast_path, computed) == (True, sum(UNEVEN))
+
+
+@pytest.mark.parametrize("lengths", [UNEVEN, [8, 8]])
+def test_with_checkpointing_and_with_nothing_to_skip(tmp_path, chats, lengths):
+    folder = make_model(tmp_path, "bert")
+    plan, computed = compare(folder, chats, TASKS[0], lengths, execution__gradient_checkpointing=True)
+    assert (plan.checkpointed_layers, computed) == (2, sum(lengths))
+
+
+@pytest.mark.parametrize(("family", "keys"), [("llama", {}), ("bert", {"execution__attention": "eager"})])
+def test_other_models_run_padded_and_the_plan_says_so(tmp_path, chats, family, keys):
+    plan, computed = compare(make_model(tmp_path, family), chats, TASKS[0], [16, 9], **keys)
+    assert (plan.fast_path, computed) == (False, 2 * 16)
+    assert "run padded" in plan.reasons["fast_path"]

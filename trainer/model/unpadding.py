@@ -1,0 +1,77 @@
+"""Running an encoder's layers on a padded batch's real tokens alone.
+
+The embeddings and the task's head see the padded batch, so positions, token types and pooling stay the
+model's own. In between, the tokens form one row, which only the attention lays out as a batch again.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from shardrun.trainer.model.skeleton import layers_of
+
+_UNPADDED = "shardrun_unpadded"
+# Their layers know nothing of positions, and their tokens meet only in the attention.
+FAMILIES = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
+
+
+def can_unpad(model: Any) -> bool:
+    config = model.config
+    # A model with code of its own may call itself `bert` too.
+    stock = type(model).__module__.startswith("transformers.")
+    special = getattr(config, "is_decoder", False) or getattr(config, "chunk_size_feed_forward", 0)
+    return stock and not special and config.model_type in FAMILIES and config._attn_implementation == "sdpa"
+
+
+def unpadding_inputs(attention_mask: Tensor) -> dict[str, Tensor]:
+    """Keywords for the model's forward pass, which hands them on to its layers and their attention."""
+    if attention_mask.all():
+        return {}
+    return {"real_positions": attention_mask.flatten().nonzero()[:, 0], "is_real": attention_mask.bool()}
+
+
+def _as_row(batch: Tensor, keywords: dict[str, Any]) -> Tensor:
+    return batch.flatten(0, 1).index_select(0, keywords["real_positions"])[None]
+
+
+def _as_batch(row: Tensor, keywords: dict[str, Any]) -> Tensor:
+    shape = keywords["is_real"].shape
+    blank = row.new_zeros(shape.numel(), *row.shape[2:])
+    return blank.index_copy_(0, keywords["real_positions"], row[0]).unflatten(0, shape)
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **keywords: Any
+) -> tuple[Tensor, None]:
+    parts, mask = [query, key, value], None
+    if padded := "is_real" in keywords:
+        parts = [_as_batch(part.transpose(1, 2), keywords).transpose(1, 2) for part in parts]
+        mask = keywords["is_real"][:, None, None]
+    result = scaled_dot_product_attention(
+        parts[0], parts[1], parts[2], mask, keywords.get("dropout", 0.0), scale=keywords.get("scaling")
+    ).transpose(1, 2)
+    return _as_row(result, keywords) if padded else result.contiguous(), None
+
+
+@torch.compiler.disable
+def _enter(layer: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return ((_as_row(args[0], keywords), *args[1:]), keywords) if "is_real" in keywords else None
+
+
+@torch.compiler.disable
+def _leave(layer: nn.Module, args: Any, keywords: dict[str, Any], output: Tensor) -> Tensor | None:
+    return _as_batch(output, keywords) if "is_real" in keywords else None
+
+
+def unpad(model: Any) -> None:
+    """From here on the model reads `unpadding_inputs`, and not its attention mask."""
+    layers = layers_of(model)
+    layers[0].register_forward_pre_hook(_enter, with_kwargs=True)
+    layers[-1].register_forward_hook(_leave, with_kwargs=True)
+    model.set_attn_implementation(_UNPADDED)
+
+
+AttentionInterface.register(_UNPADDED, _attention)
