@@ -85,7 +85,7 @@ def _largest_load(job: Job, lengths: Lengths, budget: int, prefix: int, attentio
     examples = min(job.train.global_batch_size, math.ceil(own / max(lengths.mean - lengths.shared_prefix, 1)))
     # The flash kernel takes a copy of the prefix for each example. Otherwise short examples share one.
     copies = examples * prefix if attention == "flash" else min(examples * prefix, prefix + 2 * own)
-    length = max(lengths.longest - lengths.longest_target, lengths.longest_target)
+    length = lengths.longest - lengths.longest_target
     return Load(tokens - targets, length, targets, copies + own if prefix else 0)
 
 

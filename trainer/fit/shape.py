@@ -1,6 +1,7 @@
 """A model's sizes: all that the memory arithmetic knows of it."""
 
 from dataclasses import dataclass
+from operator import add
 from typing import Literal
 
 Numerics = Literal["fp32", "autocast", "half"]
@@ -13,7 +14,7 @@ class Load:
 
     tokens: int
     length: int
-    """Of its longest example."""
+    """Of its longest example, without any target."""
     target_tokens: int = 0
     """In the decoder of an encoder-decoder; `tokens` are then the encoder's."""
     copied_keys: int = 0
@@ -30,21 +31,21 @@ class Cost:
     """For each token and each token of its example: the scores of unfused attention."""
     fixed: float = 0.0
     """Copies of weights, such as a mixture's experts with their adapters added."""
+    per_cross_pair: float = 0.0
+    per_target_pair: float = 0.0
+    """The scores in an encoder-decoder's decoder: of a target token with a source token, and with another."""
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(
-            self.per_token + other.per_token,
-            self.per_target_token + other.per_target_token,
-            self.per_pair + other.per_pair,
-            self.fixed + other.fixed,
-        )
+        return Cost(*map(add, vars(self).values(), vars(other).values()))
 
     def __mul__(self, factor: float) -> "Cost":
         return Cost(*(part * factor for part in vars(self).values()))
 
     def at(self, load: Load) -> float:
         linear = self.fixed + self.per_token * load.tokens + self.per_target_token * load.target_tokens
-        return linear + self.per_pair * max(load.tokens, load.target_tokens) * load.length
+        target_length = load.length * load.target_tokens / load.tokens
+        in_decoder = self.per_cross_pair * load.length + self.per_target_pair * target_length
+        return linear + self.per_pair * load.tokens * load.length + in_decoder * load.target_tokens
 
 
 @dataclass(frozen=True)

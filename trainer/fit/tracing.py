@@ -41,12 +41,14 @@ class _Memory(TorchDispatchMode):
 
     def cost(self, size: int) -> Cost:
         source, target = self.tokens, self.target_tokens
-        for pairs in (source * source, source * target, target * target):
-            if size % pairs == 0:
-                return Cost(per_pair=size / pairs)
-        if size % source == 0:
-            return Cost(per_token=size / source)
-        return Cost(per_target_token=size / target) if size % target == 0 else Cost()
+        counts = {
+            "per_pair": source * source,
+            "per_cross_pair": source * target,
+            "per_target_pair": target * target,
+            "per_token": source,
+            "per_target_token": target,
+        }
+        return next((Cost(**{kind: size / n}) for kind, n in counts.items() if size % n == 0), Cost())
 
     def _freed(self, address: int) -> None:
         self.now += self.live.pop(address) * -1

@@ -65,9 +65,9 @@ def test_the_trace_predicts_what_a_real_longer_pass_saves(tmp_path, architecture
     model = build(tmp_path, architecture, attn_implementation=attention)
     inputs = {"input_ids": torch.randint(5, 100, (1, 200))}
     if architecture == "t5":
-        inputs["decoder_input_ids"] = torch.randint(5, 100, (1, 200))
+        inputs["decoder_input_ids"] = torch.randint(5, 100, (1, 50))
     shape = measured(model if architecture == "t5" else build(tmp_path, architecture))
-    load = Load(200, 200, 200 * (architecture == "t5"))
+    load = Load(200, 200, 50 * (architecture == "t5"))
     predicted = sum(cost.at(load) for cost in shape.activations["fp32", attention == "sdpa"].saved)
     assert shape.trace_failure is None
     assert predicted == pytest.approx(really_saved_by_layers(model, **inputs), rel=0.03)
