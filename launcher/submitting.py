@@ -6,12 +6,12 @@ import os
 import shlex
 import sys
 import tempfile
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardrun.launcher.batch_script import script_for, time_limit, with_plain_options
+from shardrun.launcher.claiming import Claim
 from shardrun.launcher.hardware.profile import Hardware
 from shardrun.launcher.plan_only import check_folder, noting_assumed_length, why_no_data
 from shardrun.launcher.preflight import Checked, check_disk, check_extras, fetch_model, preflight
@@ -20,7 +20,6 @@ from shardrun.launcher.run_files import write_run_files
 from shardrun.launcher.sizing import Request, choose_request, possible_requests
 from shardrun.launcher.slurm_runs import slurm_log
 from shardrun.launcher.starting_point import checkpoint_to_resume, start_from
-from shardrun.launcher.training import claim
 from shardrun.slurm.commands import SlurmError
 from shardrun.slurm.jobs import check_script, submit_script
 from shardrun.slurm.partitions import read_partition
@@ -110,9 +109,7 @@ def submit(
     if partition.state in ("INACTIVE", "DRAIN"):
         raise UserError(f"Partition {partition.name} takes no jobs now. Set slurm.partition to another.")
     limit, kinds = time_limit(job, partition), possible_requests(job, partition, hardware)
-    with ExitStack() as held:
-        if existed := run.path.is_dir():
-            claim(run, held)
+    with Claim(run) as claim:
         checked: Checked | None = None
         files = find_model(job.model)
         if (unread := why_no_data(job, files)) and dry_run:
@@ -136,10 +133,7 @@ def submit(
             fetch_model(checked, plan)
         elif not checked:
             print(f"note: {plan.reasons['longest_example']}", file=sys.stderr)
-        if not existed:
-            claim(run, held)
-        if restart:
-            run.clear()
+        claim.take(clear=restart)
         write_run_files(run, job, plan)
         if start:
             start_from(run, start)

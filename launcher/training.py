@@ -5,21 +5,19 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Iterable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardrun.launcher.allocated import allocation_to_use, command_for, hardware_at_hand
+from shardrun.launcher.claiming import Claim
 from shardrun.launcher.leaner import leaner_choices
 from shardrun.launcher.preflight import Checked, check_disk, check_extras, fetch_model, preflight
 from shardrun.launcher.run_files import write_run_files
-from shardrun.launcher.slurm_runs import refuse_if_submitted
 from shardrun.launcher.starting_point import checkpoint_to_resume, start_from
 from shardrun.launcher.supervising import supervise
 from shardrun.trainer.config.errors import Exit, UserError
 from shardrun.trainer.config.fallback import remember_fallback, with_fallback
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.locks import take_lock
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.config.run_folder import RunFolder
 from shardrun.trainer.config.units import parse_duration
@@ -115,12 +113,6 @@ def _debug(job: Job, plan: Plan, stop_at_step: int | None) -> Exit:
         return run_rank(job, StopRequest(run, stop_at_step), sys.stdout)
 
 
-def claim(run: RunFolder, held: ExitStack) -> None:
-    held.callback(take_lock(run, "launcher").release)
-    refuse_if_submitted(run)
-    take_lock(run, "ranks").release()
-
-
 def run_training(
     job: Job,
     *,
@@ -133,10 +125,7 @@ def run_training(
     run, restart = RunFolder.of(job), restart or debug
     run.check_is_ours()
     allocation = None if debug else allocation_to_use()
-    with ExitStack() as held:
-        # A job that is refused leaves no folder behind.
-        if existed := run.path.is_dir():
-            claim(run, held)
+    with Claim(run) as claim:
         checked = preflight(job, checkpoint_to_resume(run, restart, start))
 
         from shardrun.launcher.planning import print_plan, require_fit
@@ -154,10 +143,8 @@ def run_training(
         check_disk(job, plan)
         print_plan(plan, brief=not debug)
         fetch_model(checked, plan)
-        if not existed:
-            claim(run, held)
-        if restart:
-            run.clear()
+        claim.take(clear=restart)
+        if restart:  # The old run's fallback went with it.
             plan = plan_with_fallback(checked, hardware)
         run.write_job(checked.job)
         if start:
