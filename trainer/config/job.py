@@ -1,21 +1,26 @@
 """The job's schema. Each key's docstring is its entry in the reference and in the JSON Schema."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from shardrun.trainer.config.units import parse_duration, parse_size
-from shardrun.trainer.config.yaml_text import as_written
+from shardrun.trainer.config.job_values import (
+    Amount,
+    Auto,
+    AutoCount,
+    AutoFlag,
+    Count,
+    Duration,
+    Fraction,
+    MemoryLimit,
+    Positive,
+    Text,
+    Texts,
+    Whole,
+    expect,
+    listed,
+    named,
+)
 
 TaskName = Literal[
     "causal-lm", "seq2seq", "text-classification", "token-classification", "question-answering"
@@ -28,61 +33,7 @@ Role = Literal[
     "messages", "tools", "prompt", "response", "text", "text_pair", "label", "source", "target",
     "tokens", "tags", "question", "context", "answers",
 ]  # fmt: skip
-Auto = Literal["auto"]
-
-
-def _expect(description: str) -> WrapValidator:
-    """One sentence for a value that may take several forms, instead of one complaint for each form."""
-
-    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return handler(value)
-        except ValueError:
-            raise ValueError(f"should be {description}") from None
-
-    return WrapValidator(validate)
-
-
-def _parses(parser: Callable[[str], float]) -> AfterValidator:
-    def validate(text: str) -> str:
-        if parser(text) <= 0:
-            raise ValueError("should be above zero")
-        return text
-
-    return AfterValidator(validate)
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _named(key: str) -> Callable[[Any], Any]:
-    return lambda value: [
-        item if isinstance(item, dict | BaseModel) else {key: item} for item in _listed(value)
-    ]
-
-
-Text = Annotated[str, BeforeValidator(as_written)]
-Texts = Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Duration = Annotated[str, _parses(parse_duration)]
-AutoCount = Annotated[Auto | Count, _expect("auto or a whole number above zero")]
-AutoFlag = Annotated[Auto | bool, _expect("auto, true or false")]
-MemoryLimit = Annotated[
-    Annotated[float, Field(gt=0, le=1)] | Annotated[str, _parses(parse_size)] | None,
-    _expect("a fraction such as 0.9 or a size such as 40GB"),
-]
-Columns = dict[Role, Annotated[Text | list[Text], _expect("a column's name or a list of them")]]
+Columns = dict[Role, Annotated[Text | list[Text], expect("a column's name or a list of them")]]
 
 
 class Section(BaseModel):
@@ -124,7 +75,7 @@ class Lora(Section):
     """The adapters' output is scaled by `alpha / r`."""
     dropout: Fraction = 0.0
     """Dropout on the adapters' input."""
-    targets: Annotated[Text | list[Text], _expect("all-linear or a list of module names")] = "all-linear"
+    targets: Annotated[Text | list[Text], expect("all-linear or a list of module names")] = "all-linear"
     """`all-linear`, or the names of the modules to adapt."""
     bias: Literal["none", "all", "lora_only"] = "none"
     """Which of the model's biases are trained too."""
@@ -148,7 +99,7 @@ class Source(Section):
 
 
 Sources = Annotated[
-    list[Source], BeforeValidator(_named("path"), json_schema_input_type=str | Source | list[str | Source])
+    list[Source], BeforeValidator(named("path"), json_schema_input_type=str | Source | list[str | Source])
 ]
 
 
@@ -159,7 +110,7 @@ class Data(Section):
     """Scored while training. Absent: rows held out of `train`, at random."""
     test: Sources = []
     """Scored once, at the end."""
-    eval_size: Annotated[Auto | Whole | Fraction, _expect("auto, a number of rows or a fraction")] = "auto"
+    eval_size: Annotated[Auto | Whole | Fraction, expect("auto, a number of rows or a fraction")] = "auto"
     """Rows or a fraction to hold out. `auto` is 5%, at most 1,000 rows; 0 is none."""
     columns: Columns = {}
     """Role to column or columns, where detection is not enough."""
@@ -228,7 +179,7 @@ class Hook(Section):
     """`exact_match`, `bleu`, `rouge`, `pass@k`, `execution_accuracy`, or your own `module:function`."""
     pattern: Text | None = None
     """A regular expression that extracts the answer from the prediction and from the reference."""
-    k: Annotated[list[Count], BeforeValidator(_listed, json_schema_input_type=int | list[int])] = [1, 10]
+    k: Annotated[list[Count], BeforeValidator(listed, json_schema_input_type=int | list[int])] = [1, 10]
     """pass@k: the values of k."""
     samples: Count | None = None
     """pass@k: generations for each row. Absent: the largest k."""
@@ -239,10 +190,10 @@ class Hook(Section):
 
 
 class Eval(Section):
-    every: Annotated[Literal["auto", "epoch"] | Count, _expect("auto, epoch or a number of steps")] = "auto"
+    every: Annotated[Literal["auto", "epoch"] | Count, expect("auto, epoch or a number of steps")] = "auto"
     """Steps or `epoch`. `auto` is before training, at each epoch's end, and four times at least."""
     hooks: Annotated[
-        list[Hook], BeforeValidator(_named("name"), json_schema_input_type=str | list[str | Hook])
+        list[Hook], BeforeValidator(named("name"), json_schema_input_type=str | list[str | Hook])
     ] = []
     """Scores of generated text: names, or a name with options."""
     allow_code_execution: bool = False
@@ -259,7 +210,7 @@ class Eval(Section):
 
 class Checkpoint(Section):
     every: Annotated[
-        Literal["epoch"] | Count | Duration, _expect("a number of steps, a duration such as 15m, or epoch")
+        Literal["epoch"] | Count | Duration, expect("a number of steps, a duration such as 15m, or epoch")
     ] = "15m"
     """Steps, a duration or `epoch`. A run also saves when it is stopped and when it ends."""
     keep: Count = 2
@@ -289,7 +240,7 @@ class Execution(Section):
     """Computes once the tokens that a micro-batch's examples all start with."""
     compile: bool = False
     """Compiles the model's layers with `torch.compile`."""
-    data_workers: Annotated[Auto | Whole, _expect("auto or a whole number")] = "auto"
+    data_workers: Annotated[Auto | Whole, expect("auto or a whole number")] = "auto"
     """Workers that prepare data. 0 does it in the main thread."""
     memory_limit: MemoryLimit = None
     """For each device, a fraction or a size. On a CPU, each rank's resident memory."""
@@ -314,13 +265,13 @@ class Slurm(Section):
     """The limit of one allocation, as Slurm writes it (`4:00:00`). Absent: the partition's."""
     gpus: Whole | None = None
     """GPUs over all nodes. Absent: the planner picks."""
-    warning: Annotated[Auto | Count | Duration, _expect("auto, seconds or a duration such as 5m")] = "auto"
+    warning: Annotated[Auto | Count | Duration, expect("auto, seconds or a duration such as 5m")] = "auto"
     """How long before the time limit the run saves and requeues itself."""
     container: Text | None = None
     """An Apptainer image (`.sif`), or an image for Pyxis."""
     setup: Texts = []
     """Shell lines that run first, such as `module load cuda`."""
-    sbatch: dict[str, Annotated[bool | Text, _expect("a text, a number, true or false")]] = {}
+    sbatch: dict[str, Annotated[bool | Text, expect("a text, a number, true or false")]] = {}
     """Any other `#SBATCH` option, by its long name."""
 
 
@@ -352,7 +303,7 @@ class Job(Section):
     export: Export = Export()
     report_to: Annotated[
         list[Literal["tensorboard", "wandb", "mlflow"]],
-        BeforeValidator(_listed, json_schema_input_type=str | list[str]),
+        BeforeValidator(listed, json_schema_input_type=str | list[str]),
     ] = []
     """Trackers: `tensorboard`, `wandb`, `mlflow`."""
 
