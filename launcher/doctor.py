@@ -14,6 +14,7 @@ from shardrun.launcher.doctor_all_reduce import AllReduceFailed, measure_all_red
 from shardrun.launcher.hardware import Hardware, detect_hardware
 from shardrun.launcher.hardware.libraries import installed_version
 from shardrun.launcher.hardware.nvidia import Driver, read_driver
+from shardrun.trainer.config.errors import install_command
 from shardrun.trainer.config.units import format_size
 
 GIB = 2**30
@@ -79,7 +80,7 @@ def check_libraries(hardware: Hardware) -> Iterator[Finding]:
         elif library.version:
             yield Finding(name, "ok", f"{library.version} imports")
         else:
-            extra = f'pip install ".[{_EXTRAS[name]}]"'
+            extra = install_command(_EXTRAS[name])
             yield Finding(name, "ok", f"not installed; needed only for {_NEEDED_FOR[name]} ({extra})")
 
 
@@ -120,9 +121,7 @@ def check_hub() -> Finding:
             f"{constants.ENDPOINT}/openai-community/gpt2/resolve/main/config.json", timeout=10
         )
         problem = f"answers with status {answer.status_code}" if answer.status_code >= 400 else None
-    except (
-        Exception
-    ) as error:  # The HTTP library, and so its errors, differ between releases of the Hub's client.
+    except Exception as error:  # The Hub's client changes its HTTP library between releases.
         problem = f"does not answer ({error})"
     if problem:
         remedy = "Set HTTPS_PROXY, or use model folders. `shardrun submit` downloads before it queues a job."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import shlex
 import socket
 from importlib.util import find_spec
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardrun.launcher.hardware.profile import Hardware
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.errors import UserError, install_command
 from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import JobSource, Overrides, load_job
@@ -63,16 +62,11 @@ def noting_assumed_length(plan: Plan, unread: str | None) -> Plan:
 def plan_only(job: Job, hardware: Hardware, read_data: bool = True) -> Plan:
     files = find_model(job.model)
     unread = why_no_data(job, files) if read_data else "The data was not read"
-    gc.disable()  # Collecting during the libraries' imports takes a third of their time.
-    try:
-        from shardrun.launcher.planning import plan_job
 
-        task = load_task(job)
-        if unread:
-            return noting_assumed_length(plan_job(task, hardware, None), unread)
-    finally:
-        gc.enable()
-    return plan_job(task, hardware, _read_facts(task))
+    from shardrun.launcher.planning import plan_job
+
+    task = load_task(job)
+    return noting_assumed_length(plan_job(task, hardware, None if unread else _read_facts(task)), unread)
 
 
 def check_folder(run: RunFolder, job: Job) -> None:
@@ -104,7 +98,9 @@ def write_plan_files(job: Job, plan: Plan, folder: Path, main_address: str | Non
     if job.data.train[0].path == NO_DATA:
         lines.append(f"Set data.train in {run.job_file} first.")
     if plan.backend.startswith("zero") and find_spec("deepspeed") is None:
-        lines.append('The plan uses DeepSpeed, which is not installed here: pip install ".[deepspeed]"')
+        lines.append(
+            f"The plan uses DeepSpeed, which is not installed here. Run: {install_command('deepspeed')}"
+        )
     if address is None:
         return "\n".join([*lines, "Start it with:", f"  {shlex.join(launch_command(run, plan))}"])
     lines.append(f"The nodes must share that folder. Node 0 is {address}; --main-address names another.")

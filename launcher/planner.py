@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shardrun.launcher.hardware.profile import Hardware
 from shardrun.launcher.step_time import network_gb_per_s, step_seconds
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.errors import UserError, install_command
 from shardrun.trainer.config.job import BackendName, Job, Offload
 from shardrun.trainer.config.plan import Layout, Plan
 from shardrun.trainer.config.units import format_size
@@ -101,7 +101,7 @@ def _layouts(job: Job, hardware: Hardware, device: Device, nodes: int, processes
     able = [candidate for candidate in wanted if not layout_problem(job, candidate, device)]
     if not able:
         asked = layout("zero2" if backend == "auto" else backend, "none" if offload == "auto" else offload)
-        missing = 'This offload needs DeepSpeed. In the shardrun checkout, run: pip install ".[deepspeed]"'
+        missing = f"This offload needs DeepSpeed. Run: {install_command('deepspeed')}"
         raise UserError(layout_problem(job, (wanted or [asked])[0], device) or missing)
     return able
 
