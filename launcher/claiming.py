@@ -1,4 +1,4 @@
-"""The launcher's hold on a run folder, for `train` and `submit` alike."""
+"""The launcher's hold on a run folder, for `train`, `submit` and a Slurm job's start alike."""
 
 from contextlib import ExitStack
 from typing import Self

@@ -6,19 +6,18 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
 from shardrun.launcher import requeueing
+from shardrun.launcher.claiming import Claim
 from shardrun.launcher.hardware.profile import Hardware
 from shardrun.launcher.requeueing import Ending, PlannedFor
 from shardrun.launcher.run_files import launch_command, write_run_files
-from shardrun.launcher.slurm_runs import refuse_if_submitted, slurm_log, stop_was_asked
+from shardrun.launcher.slurm_runs import slurm_log, stop_was_asked
 from shardrun.launcher.supervising import ranks_environment, unexplained
 from shardrun.slurm.script import Next
 from shardrun.trainer.config.errors import Exit, UserError
 from shardrun.trainer.config.failure import Failure, clear_failure, read_failure
-from shardrun.trainer.config.locks import take_lock
 from shardrun.trainer.config.run_folder import RunFolder
 
 
@@ -66,11 +65,8 @@ def _plan_again(run: RunFolder, hardware: Hardware, out_of_memory: bool = False)
 def begin(run: RunFolder) -> int:
     """Claims the run for this job, and plans again if the allocation is not the one that was planned for."""
     job_id = os.environ["SLURM_JOB_ID"]
-    with ExitStack() as held:
-        # A refusal here leaves the status alone: it is another job's.
-        held.callback(take_lock(run, "launcher").release)
-        refuse_if_submitted(run)
-        take_lock(run, "ranks").release()
+    with Claim(run) as claim:
+        claim.take()  # A refusal here leaves the status alone: it is another job's.
         run.stop_file.unlink(missing_ok=True)
         if stop_was_asked(run, job_id):
             run.update_status(state="stopped", stage=None)
