@@ -1,13 +1,12 @@
 """What a job will train on, as plain values: what `shardrun data --json` prints."""
 
-from itertools import groupby
 from typing import Any, cast
 
 import numpy as np
 
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.encoding import TOO_LONG, Encoding
-from shardrun.trainer.data.examples import IGNORED, Example, PreparedData
+from shardrun.trainer.data.encoding import TOO_LONG
+from shardrun.trainer.data.examples import IGNORED, PreparedData
 from shardrun.trainer.data.facts import data_facts
 from shardrun.trainer.data.prepare import prepare_data
 from shardrun.trainer.data.store import StoredSplit
@@ -111,47 +110,12 @@ def _describe(split: StoredSplit, data: PreparedData) -> dict[str, Any]:
     return described
 
 
-def _pieces(example: Example, encoding: Encoding, names: list[str]) -> list[dict[str, Any]]:
-    """The example as text, in stretches that are trained or not."""
-
-    def piece(ids: Any, trained: bool, before: str = "", after: str = "") -> dict[str, Any]:
-        text = encoding.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
-        return {"text": before + text + after, "trained": trained}
-
-    ids, labels, task = example.input_ids.tolist(), example.labels.tolist(), encoding.job.task
-    if task == "causal-lm":
-        marked = [(token, at > 0 and labels[at] != IGNORED) for at, token in enumerate(ids)]
-        return [
-            piece((token for token, _ in run), trained)
-            for trained, run in groupby(marked, lambda pair: pair[1])
-        ]
-    if task == "seq2seq":
-        return [piece(ids, False, after="\n"), piece(labels, True)]
-    if task == "text-classification":
-        return [piece(ids, False, after="\n"), piece([], True, names[labels[0]])]
-    if task == "question-answering":
-        start, end = labels[0], labels[1] + 1
-        if start == 0:
-            return [piece(ids, False, after="\n"), piece([], True, "no answer here")]
-        return [
-            piece(ids[:start], False, after=" "),
-            piece(ids[start:end], True),
-            piece(ids[end:], False, " "),
-        ]
-    starts = [at for at, label in enumerate(labels) if label != IGNORED]
-    pieces = [piece(ids[: starts[0]], False)]
-    special = set(encoding.tokenizer.all_special_ids)
-    closing = next((at for at in range(starts[-1] + 1, len(ids)) if ids[at] in special), len(ids))
-    for start, end in zip(starts, [*starts[1:], closing], strict=True):
-        word = piece(ids[start:end], False)["text"].strip()
-        pieces += [piece([], False, f" {word}/"), piece([], True, names[labels[start]])]
-    return [*pieces, piece(ids[closing:], False, " ")]
-
-
 def inspect_data(job: Job, rows: int = 3) -> dict[str, Any]:
     """Prepares the job's data, so a run that follows finds it in the cache."""
-    encoding = load_task(job).encoding()
+    task = load_task(job)
+    encoding = task.encoding()
     data = prepare_data(job, encoding)
+    task.configure(data.label_names)
     facts = data_facts(job, data)
     splits = {"train": data.train, "eval": data.eval, "test": data.test}
     examples = [data.train[index] for index in range(min(rows, len(data.train)))]
@@ -172,7 +136,7 @@ def inspect_data(job: Job, rows: int = 3) -> dict[str, Any]:
                 "input_ids": example.input_ids.tolist(),
                 "labels": example.labels.tolist(),
                 "origin": data.train.origin(index),
-                "pieces": _pieces(example, encoding, list(data.label_names)),
+                "pieces": [piece._asdict() for piece in task.pieces(example)],
             }
             for index, example in enumerate(examples)
         ],

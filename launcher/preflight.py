@@ -87,7 +87,7 @@ def preflight(job: Job, resume_from: Path | None) -> Checked:
     task.job = job = job.updated({"model.revision": task.files.job_revision})
     data = prepare_data(job, task.encoding())
     task.configure(data.label_names)
-    check_best(job, data.eval is not None)
+    check_best(job, task.score_names, data.eval is not None)
     facts = data_facts(job, data)
     if resume_from and state:
         checkpoints.check_same_job(resume_from, state, job)

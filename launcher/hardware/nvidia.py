@@ -74,9 +74,8 @@ def read_driver() -> Driver | None:
     try:
         gpus = []
         for index in range(pynvml.nvmlDeviceGetCount()):
-            with suppress(
-                pynvml.NVMLError
-            ):  # A card of another job's cgroup is counted but cannot be opened.
+            # A card of another job's cgroup is counted but cannot be opened.
+            with suppress(pynvml.NVMLError):
                 gpus.append(_gpu(pynvml.nvmlDeviceGetHandleByIndex(index)))
         cuda = pynvml.nvmlSystemGetCudaDriverVersion()
         return Driver(pynvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10), gpus)

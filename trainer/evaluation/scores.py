@@ -89,8 +89,8 @@ def score_split(runner: Runner, split: Split, predictions: Path) -> dict[str, fl
     """On every rank, with the same result on each. The first rank keeps the tallies."""
     task, ranks = runner.task, runner.backend.ranks
     hooked = bool(task.job.eval.hooks)
-    tallies = [*task.tallies(), *([Hooks(task.job, runner.warn)] if hooked else [])] if ranks.is_first else []
-    predicts = task.job.task != "causal-lm" or hooked
+    tallies = [*task.tallies(), *([Hooks(task.job, runner.warn)] if hooked and ranks.is_first else [])]
+    predicts = hooked or bool(tallies)
     sums, predicted = np.zeros(len(split.source_names)), 0
     with _predictions_file(predictions if ranks.is_first else None) as file:
         for indices in runner.rounds(split.rows, 1 + sampling(task.job)[0]):
@@ -111,10 +111,10 @@ def score_split(runner: Runner, split: Split, predictions: Path) -> dict[str, fl
                     print(to_json({key: value for key, value in scored.items() if key != "row"}), file=file)
                 ranks.wait_for_all()
             predicted += len(found)
-    scores = _loss_scores(split, sums, task.job.task == "causal-lm")
+    scores = _loss_scores(split, sums, "perplexity" in task.score_names)
     if hooked and not predicted:
         runner.warn("eval.hooks were not run: these rows are plain text, with no reply to generate.")
     with runner.unwatched():
-        for tally in tallies if predicted else ():
+        for tally in tallies if predicted and ranks.is_first else ():
             scores |= tally.scores()
         return ranks.from_first(scores | {"examples": len(np.unique(split.rows))})

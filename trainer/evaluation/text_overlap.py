@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from shardrun.trainer.evaluation.tallies import Scored, f_score
 
+ROUGE_NAMES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 # Scripts that are written without spaces count by character.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
 
@@ -40,7 +41,7 @@ class Rouge:
         from nltk.stem.porter import PorterStemmer
 
         self._stem = lru_cache(2**16)(PorterStemmer().stem)
-        self._sums = dict.fromkeys(("rouge1", "rouge2", "rougeL", "rougeLsum"), 0.0)
+        self._sums = dict.fromkeys(ROUGE_NAMES, 0.0)
         self._rows = 0
 
     def _words(self, text: str) -> list[str]:

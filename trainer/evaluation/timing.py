@@ -1,34 +1,26 @@
 """When a run evaluates, and which evaluation is its best."""
 
 import math
+from collections.abc import Sequence
 
 from shardrun.trainer.checkpoint.folder import Best
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Eval, Job
+from shardrun.trainer.evaluation.text_overlap import ROUGE_NAMES
 
 _FEWEST_EVALUATIONS = 4
-_ROUGE = ("rouge1", "rouge2", "rougeL", "rougeLsum")
-_SCORES = {
-    "causal-lm": ("perplexity",),
-    "seq2seq": (*_ROUGE, "bleu"),
-    "text-classification": ("accuracy", "f1", "macro_f1"),
-    "token-classification": ("precision", "recall", "f1", "accuracy"),
-    "question-answering": ("exact_match", "f1", "answerable_exact_match", "answerable_f1"),
-    "rouge": _ROUGE,
-}
 
 
-def check_best(job: Job, has_rows: bool) -> None:
+def check_best(job: Job, task_scores: Sequence[str], has_rows: bool) -> None:
     """Before training, as far as the names of the scores can be known then."""
     if job.eval.best and not has_rows:
         raise UserError(
             "eval.best needs rows to score, and none were held out. Set data.eval or data.eval_size."
         )
-    names = ["loss", *_SCORES[job.task]]
+    names = ["loss", *task_scores]
     for hook in job.eval.hooks:
-        names += (
-            [f"pass@{k}" for k in hook.k] if hook.name == "pass@k" else _SCORES.get(hook.name, [hook.name])
-        )
+        several = {"pass@k": [f"pass@{k}" for k in hook.k], "rouge": ROUGE_NAMES}
+        names += several.get(hook.name, [hook.name])
     best = (job.eval.best or "loss").removeprefix("eval_").partition("/")[0]
     if best not in names and not any(":" in name for name in names):
         raise UserError(f"eval.best: there is no score {job.eval.best!r}. This job has: {', '.join(names)}.")

@@ -45,10 +45,19 @@ class Losses(NamedTuple):
     """What `Task.answer` predicts from, by example, detached."""
 
 
+class Piece(NamedTuple):
+    """A stretch of an example, as `shardrun data` shows it."""
+
+    text: str
+    trained: bool = False
+
+
 class Task(ABC):
     auto_class: ClassVar[str]
     """The name of the transformers class that loads the model, such as `AutoModelForCausalLM`."""
     peft_type: ClassVar[str]
+    score_names: ClassVar[tuple[str, ...]]
+    """What an evaluation gives besides the loss and the hooks' scores."""
     generates: ClassVar[bool] = False
     """Whether it predicts by writing text from `prompt_of`, rather than by `answer`."""
 
@@ -74,6 +83,12 @@ class Task(ABC):
         if label_names:
             self.config.id2label = dict(enumerate(label_names))
             self.config.label2id = {name: index for index, name in enumerate(label_names)}
+
+    @abstractmethod
+    def pieces(self, example: Example) -> list[Piece]: ...
+
+    def as_text(self, ids: Sequence[int] | np.ndarray) -> str:
+        return self.vocabulary.tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False)
 
     @abstractmethod
     def collate(self, examples: Sequence[Example]) -> Batch: ...

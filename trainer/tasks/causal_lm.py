@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from shardrun.trainer.model.head import LogitRule, head_loss
 from shardrun.trainer.model.last_layer import LastMlpOnLabels
 from shardrun.trainer.model.packing import flatten
 from shardrun.trainer.model.skeleton import base_of, layers_of
-from shardrun.trainer.tasks.base import Batch, Details, Losses, Task
+from shardrun.trainer.tasks.base import Batch, Details, Losses, Piece, Task
 
 if TYPE_CHECKING:
     from shardrun.trainer.backends.base import Backend
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 class CausalLm(Task):
     auto_class = "AutoModelForCausalLM"
     peft_type = "CAUSAL_LM"
+    score_names = ("perplexity",)
     generates = True
 
     flat = False
@@ -71,6 +73,11 @@ class CausalLm(Task):
         rest = [item for item in items if item not in alone]
         together = pack(rest, budget) if self.flat else super().micro_batches(rest, budget)
         return [[item] for item in alone] + together
+
+    def pieces(self, example: Example) -> list[Piece]:
+        trained = [False, *(example.labels[1:] != IGNORED).tolist()]
+        runs = groupby(range(len(trained)), trained.__getitem__)
+        return [Piece(self.as_text(example.input_ids[list(places)]), is_on) for is_on, places in runs]
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         inputs = flatten(examples, self.share_prefix, self.kernel) if self.flat else self._stacked(examples)

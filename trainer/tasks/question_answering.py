@@ -15,7 +15,7 @@ from shardrun.trainer.data.rows import RowError, SetAside, as_text, cell, joined
 from shardrun.trainer.data.windows import Framed, frame, window_overlap
 from shardrun.trainer.evaluation.tallies import Answers, Scored, Tally
 from shardrun.trainer.model.skeleton import base_of
-from shardrun.trainer.tasks.base import Batch, Details, Losses
+from shardrun.trainer.tasks.base import Batch, Details, Losses, Piece
 from shardrun.trainer.tasks.encoder import EncoderTask
 from shardrun.trainer.tasks.padded import summed_cross_entropy, without_labels
 
@@ -178,6 +178,7 @@ def _best_span(details: Details, logits: np.ndarray) -> tuple[float, str]:
 class QuestionAnswering(EncoderTask):
     auto_class = "AutoModelForQuestionAnswering"
     peft_type = "QUESTION_ANS"
+    score_names = ("exact_match", "f1", "answerable_exact_match", "answerable_f1")
 
     def encoding(self) -> QuestionEncoding:
         return QuestionEncoding(self.job, self.vocabulary, self.config)
@@ -188,6 +189,13 @@ class QuestionAnswering(EncoderTask):
 
     def label_count(self, example: Example) -> int:
         return int(example.labels[0] != IGNORED)
+
+    def pieces(self, example: Example) -> list[Piece]:
+        ids, (first, last) = example.input_ids, example.labels
+        if first == 0:
+            return [Piece(f"{self.as_text(ids)}\n"), Piece("no answer here", True)]
+        before, answer, after = map(self.as_text, np.split(ids, [first, last + 1]))
+        return [Piece(f"{before} "), Piece(answer, True), Piece(f" {after}")]
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         return self.batch_of(examples, torch.from_numpy(np.stack([example.labels for example in examples])))

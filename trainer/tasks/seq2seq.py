@@ -10,9 +10,9 @@ from shardrun.trainer.data.encoding import ColumnShape, Encoded, EncodedRow, Enc
 from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.rows import Row, SetAside, cell, joined_text, keyed, structured
 from shardrun.trainer.evaluation.tallies import Tally
-from shardrun.trainer.evaluation.text_overlap import Bleu, Rouge
+from shardrun.trainer.evaluation.text_overlap import ROUGE_NAMES, Bleu, Rouge
 from shardrun.trainer.model.files import ModelFiles
-from shardrun.trainer.tasks.base import Batch, Details, Losses
+from shardrun.trainer.tasks.base import Batch, Details, Losses, Piece
 from shardrun.trainer.tasks.padded import PaddedTask, summed_cross_entropy, without_labels
 
 _SOURCES = (
@@ -118,6 +118,7 @@ class Seq2SeqEncoding(Encoding):
 class Seq2Seq(PaddedTask):
     auto_class = "AutoModelForSeq2SeqLM"
     peft_type = "SEQ_2_SEQ_LM"
+    score_names = (*ROUGE_NAMES, "bleu")
     generates = True
 
     def __init__(self, job: Job, files: ModelFiles) -> None:
@@ -133,6 +134,9 @@ class Seq2Seq(PaddedTask):
 
     def token_count(self, example: Example) -> int:
         return len(example.input_ids) + len(example.labels)
+
+    def pieces(self, example: Example) -> list[Piece]:
+        return [Piece(f"{self.as_text(example.input_ids)}\n"), Piece(self.as_text(example.labels), True)]
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         inputs = self.model_inputs(examples)

@@ -13,7 +13,7 @@ from shardrun.trainer.data.encoding import ColumnShape, Encoded, EncodedRow, Rol
 from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.rows import RowError, SetAside, cell, joined_text
 from shardrun.trainer.evaluation.tallies import Classes, Scored, Tally
-from shardrun.trainer.tasks.base import Batch, Details, Losses
+from shardrun.trainer.tasks.base import Batch, Details, Losses, Piece
 from shardrun.trainer.tasks.encoder import EncoderTask
 from shardrun.trainer.tasks.padded import summed_cross_entropy, without_labels
 
@@ -105,6 +105,7 @@ class ClassificationEncoding(ClassEncoding):
 class TextClassification(EncoderTask):
     auto_class = "AutoModelForSequenceClassification"
     peft_type = "SEQ_CLS"
+    score_names = ("accuracy", "f1", "macro_f1")
 
     def encoding(self) -> ClassificationEncoding:
         return ClassificationEncoding(self.job, self.vocabulary, self.config)
@@ -112,6 +113,10 @@ class TextClassification(EncoderTask):
     def configure(self, label_names: Sequence[str]) -> None:
         super().configure(label_names)
         self.config.problem_type = "single_label_classification"
+
+    def pieces(self, example: Example) -> list[Piece]:
+        label = self.config.id2label[int(example.labels[0])]
+        return [Piece(f"{self.as_text(example.input_ids)}\n"), Piece(label, True)]
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         return self.batch_of(examples, torch.tensor([int(example.labels[0]) for example in examples]))

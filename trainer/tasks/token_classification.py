@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.rows import RowError, SetAside, as_text, cell, structured
 from shardrun.trainer.data.windows import Framed, frame, window_overlap
 from shardrun.trainer.evaluation.tallies import Entities, Scored, Tally
-from shardrun.trainer.tasks.base import Batch, Details, Losses
+from shardrun.trainer.tasks.base import Batch, Details, Losses, Piece
 from shardrun.trainer.tasks.encoder import EncoderTask
 from shardrun.trainer.tasks.padded import summed_cross_entropy, without_labels
 
@@ -133,9 +133,20 @@ class TaggingEncoding(ClassEncoding):
 class TokenClassification(EncoderTask):
     auto_class = "AutoModelForTokenClassification"
     peft_type = "TOKEN_CLS"
+    score_names = ("precision", "recall", "f1", "accuracy")
 
     def encoding(self) -> TaggingEncoding:
         return TaggingEncoding(self.job, self.vocabulary, self.config)
+
+    def pieces(self, example: Example) -> list[Piece]:
+        ids, special = example.input_ids.tolist(), set(self.vocabulary.tokenizer.all_special_ids)
+        starts = np.flatnonzero(example.labels != IGNORED).tolist()
+        closing = next((at for at in range(starts[-1] + 1, len(ids)) if ids[at] in special), len(ids))
+        pieces = [Piece(self.as_text(ids[: starts[0]]))]
+        for start, end in pairwise([*starts, closing]):
+            tag = self.config.id2label[int(example.labels[start])]
+            pieces += [Piece(f" {self.as_text(ids[start:end]).strip()}/"), Piece(tag, True)]
+        return [*pieces, Piece(f" {self.as_text(ids[closing:])}")]
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         return self.batch_of(examples, self.padded([example.labels for example in examples], IGNORED))

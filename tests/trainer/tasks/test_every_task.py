@@ -9,7 +9,9 @@ import transformers
 from huggingface_hub import ModelCard
 from typer.testing import CliRunner
 
+from shardrun import launcher
 from shardrun.launcher.cli import app
+from shardrun.trainer.tasks import load_task
 from support.runs import assert_same_curve, launch, tiny_job
 from support.tiny import WORDS, make_model, make_tokenizer, write_rows
 
@@ -101,6 +103,23 @@ def test_every_layout_gives_one_curve_and_one_score(job_for, lora, backends):
             alone.path / "eval_predictions.jsonl"
         )
     assert results(alone)["examples"] == 7
+    job = alone.read_job()
+    if not job.eval.hooks:
+        assert results(alone).keys() == {"loss", "examples", *load_task(job).score_names}
+
+
+def test_data_shows_the_answer_as_what_is_trained(job_for):
+    job = job_for("shown")
+    shown = launcher.data(job.to_dict(), rows=61)["rows"]
+    trained = {piece["text"] for row in shown for piece in row["pieces"] if piece["trained"]}
+    expected = {
+        "causal-lm": {f"a {animal}<|im_end|>" for animal in ANIMALS},
+        "seq2seq": {f"a small {animal} in the house<|endoftext|>" for animal in ANIMALS},
+        "text-classification": set(ANIMALS),
+        "token-classification": {"O", *(f"B-{animal}" for animal in ANIMALS)},
+        "question-answering": {"no answer here", *ANIMALS},
+    }
+    assert trained == expected[job.task]
 
 
 @torch.no_grad()
