@@ -71,7 +71,7 @@ CASES = {
     "full": Case(DOLLY, 16, {"Trainer at its best": ("trainer", batches_of(1))}, {"lora": False}),
     "banking77": Case(
         "classification/banking77-train.csv",
-        320,
+        800,
         {"Trainer at its best": ("trainer", batches_of(16, **GROUPED))},
         {"task": "text-classification"},
         "distilbert/distilbert-base-uncased",
@@ -89,9 +89,9 @@ class Timing(NamedTuple):
     flops: float = 0.0
 
 
-def run(command: list[str], threads: int | None = None) -> tuple[str, int]:
+def run(command: list[str], variables: dict[str, str]) -> tuple[str, int]:
     """The output, and the most resident memory of any of its processes."""
-    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    environment = os.environ | variables
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         _, status, usage = os.wait4(
             subprocess.Popen(command, stdout=output, stderr=errors, env=environment).pid, 0
@@ -111,7 +111,8 @@ def time_shardrun(job: Job, threads: int | None) -> Timing:
     # One process needs no launcher, whose start is not part of a step's time.
     alone = job.execution.processes_per_node in ("auto", 1)
     entry = ["shardrun.trainer"] if alone else ["shardrun.launcher", "train"]
-    _, peak = run([sys.executable, "-m", *entry, str(folder.job_file)], threads)
+    variables = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    _, peak = run([sys.executable, "-m", *entry, str(folder.job_file)], variables)
     steps, plan = folder.events("step"), folder.read_plan()
     assert plan is not None
     flops = plan.flops_per_token * sum(step["computed_tokens"] for step in steps)
@@ -125,9 +126,9 @@ def time_shardrun(job: Job, threads: int | None) -> Timing:
 
 def time_rival(spec: dict[str, Any], library: str, settings: dict[str, Any]) -> Timing:
     script = Path(__file__).with_name("benchmark_rival.py")
-    output, peak = run(
-        [sys.executable, str(script), json.dumps(spec | {"library": library, "settings": settings})]
-    )
+    command = [sys.executable, str(script), json.dumps(spec | {"library": library, "settings": settings})]
+    # shardrun's ranks put tensors on huge pages, so a tuned rival does too.
+    output, peak = run(command, {"THP_MEM_ALLOC_ENABLE": "1"} if settings else {})
     return Timing(**{"peak_bytes": peak, **json.loads(output.splitlines()[-1])})
 
 
@@ -235,13 +236,15 @@ def compare(name: str, model: str, arguments: argparse.Namespace, folder: Path) 
                     f"The first losses differ: {ours[-1].first_loss} and {timing.first_loss} ({title})."
                 )
             theirs[title].append(timing)
+            print(f"  {name}: {ours[-1].seconds:.1f} s, {title}: {timing.seconds:.1f} s", file=sys.stderr)
     seconds = statistics.median(timing.seconds for timing in ours)
     share = ours[0].flops / seconds / matmul_rate()
     for title, timings in theirs.items():
         pairs = list(zip(ours, timings, strict=True))
+        chosen = [words for words, settings in TRIED.items() if settings == rivals[title][1]]
         cells = [
             name,
-            title,
+            ": ".join([title, *chosen]),
             spread([their.seconds / our.seconds for our, their in pairs]),
             spread([our.peak_bytes / their.peak_bytes for our, their in pairs]),
             f"{tokens / seconds:,.0f}",
