@@ -62,12 +62,17 @@ def _sources(splits: Found) -> Iterator[str]:
     for name, split in splits.items():
         for source in split["sources"]:
             weight = f", weight {source['weight']:g}" if name == "train" and source["weight"] != 1 else ""
-            yield f"  {name:<5}  {source['name']}: {source['examples']:,} examples{weight}, read as {source['shape']}"
+            count = f"{source['examples']:,} example{'s' * (source['examples'] != 1)}"
+            yield f"  {name:<5}  {source['name']}: {count}{weight}, read as {source['shape']}"
+
+
+def _span(low: int, high: int) -> str:
+    return f"{low:,}" if low == high else f"{low:,}-{high:,}"
 
 
 def _lengths(found: Found) -> Iterator[str]:
     train, lengths = found["train"], found["train"]["lengths"]
-    yield from _bars({f"{part['from']:,}-{part['to']:,}": part["examples"] for part in train["histogram"]})
+    yield from _bars({_span(part["from"], part["to"]): part["examples"] for part in train["histogram"]})
     yield f"  Median {lengths['median']:,}, 95% up to {lengths['p95']:,}, longest {lengths['longest']:,}."
     lost = f"{train['truncated']:,} rows are cut and {train['skipped_as_too_long']:,} set aside"
     anything = train["truncated"] or train["skipped_as_too_long"]

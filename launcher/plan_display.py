@@ -42,7 +42,7 @@ def _trained(plan: Plan) -> str:
 
 def _duration(plan: Plan) -> str | None:
     if plan.total_steps and plan.rough_seconds:
-        return f"{plan.total_steps:,} steps, roughly {format_duration(plan.rough_seconds)}"
+        return f"{plan.total_steps:,} steps, roughly {format_duration(max(1, plan.rough_seconds))}"
     if plan.rough_step_seconds:
         return f"roughly {plan.rough_step_seconds:.3g} s a step"
     return f"{plan.total_steps:,} steps" if plan.total_steps else None
