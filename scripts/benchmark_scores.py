@@ -45,7 +45,7 @@ CASES = {
     ),
     "squad2": Case(
         "question-answering", "distilbert/distilbert-base-cased-distilled-squad", "qa/squad2-train.json",
-        "qa/squad2-dev.json", "data.max_samples=640 data.max_length=384 train.learning_rate=3e-5",
+        "qa/squad2-dev.json", "data.max_samples=2000 data.max_length=384 train.learning_rate=5e-5",
         "f1 exact_match answerable_f1",
     ),
 }  # fmt: skip

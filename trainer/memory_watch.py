@@ -12,8 +12,9 @@ import torch
 
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.config.units import format_size
+from shardrun.trainer.fit.memory import HEAP_BLOCK_BYTES, returns_freed_memory
 
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -37,16 +38,23 @@ def _return_freed_memory_at_once() -> None:
         mallopt(_M_MMAP_THRESHOLD, 2**18)
 
 
+def _keep_freed_memory() -> None:
+    """glibc would return a step's freed gradients to the system, and the next step would fault them in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_THRESHOLD, HEAP_BLOCK_BYTES)  # Setting the other stops this one from growing to it.
+
+
 class MemoryWatch:
     def __init__(self, device: torch.device, plan: Plan) -> None:
         self._device, self._process, self._mps_peak = device, psutil.Process(), 0
         self._resident_limit = plan.memory_limit if device.type == "cpu" else None
         self._private_limit = plan.host_memory_limit and plan.host_memory_limit // plan.processes_per_node
-        saves_memory = (
-            plan.memory_limit or plan.gradient_checkpointing or plan.backend not in ("single", "ddp")
-        )
-        if plan.host_memory_limit or (device.type == "cpu" and saves_memory):
+        frugal = returns_freed_memory(plan, bool(plan.memory_limit), plan.gradient_checkpointing)
+        if plan.host_memory_limit or (device.type == "cpu" and frugal):
             _return_freed_memory_at_once()
+        elif device.type == "cpu" and plan.parameters.trainable == plan.parameters.total:
+            _keep_freed_memory()
         if plan.memory_limit and device.type == "cuda":
             # torch caps only its own allocator, so the context's and the libraries' part comes off first.
             free, total = torch.cuda.mem_get_info(device)

@@ -18,6 +18,19 @@ class Single(Backend):
         self._wrap(blocks)
         self._parameters = self._trained()
         self._scale = LossScale(self.plan.precision == "fp16")
+        self._table_gradient = self._sum_embedding_rows()
+
+    def _sum_embedding_rows(self) -> Tensor | None:
+        """On a CPU, a fresh gradient of the whole table in each pass costs as much as several layers.
+
+        So a pass gives only its own rows, which autograd adds to a sum that is kept.
+        """
+        table = self.model.get_input_embeddings()
+        alone_on_cpu = self.plan.backend == "single" and self.ranks.device.type == "cpu"
+        if not (alone_on_cpu and isinstance(table, nn.Embedding) and table.weight.requires_grad):
+            return None
+        table.sparse, table.weight.grad = True, torch.zeros_like(table.weight)
+        return table.weight.grad
 
     @cached_property
     def _optimizer(self) -> torch.optim.Optimizer:
@@ -56,6 +69,8 @@ class Single(Backend):
 
     def discard_gradients(self) -> None:
         self._optimizer.zero_grad()  # Unlike the model, it need not walk every module.
+        if self._table_gradient is not None:
+            self.model.get_input_embeddings().weight.grad = self._table_gradient.zero_()
 
     def state(self) -> Iterator[tuple[str, str]]:
         for name, parameter in self._parameters.items():

@@ -15,13 +15,13 @@ _QUANTIZED_BYTES = {"4bit": 0.5 + 1 / 64 + 4 / (64 * 256), "8bit": 1.001}
 _MOMENT_BYTES = {"adamw": 8.0, "adamw-8bit": 2 + 8 / 256, "sgd": 0.0}
 
 # Resident memory of a rank with its libraries loaded and no model.
-_PROCESS_BYTES = {"cpu": 470 * MIB, "mps": 800 * MIB, "cuda": 2048 * MIB}
+_PROCESS_BYTES = {"cpu": 487 * MIB, "mps": 800 * MIB, "cuda": 2048 * MIB}
 _DEEPSPEED_PROCESS_BYTES = 120 * MIB
 _CUDA_CONTEXT_BYTES = 900 * MIB
 _NCCL_BYTES = 600 * MIB
 _SLACK = {"cpu": 0.10, "mps": 0.15, "cuda": 0.10}
 # glibc keeps freed blocks below this size in its heap, and cannot always use them again.
-_HEAP_BLOCK_BYTES = 32 * MIB
+HEAP_BLOCK_BYTES = 32 * MIB
 _ZERO3_GROUP_ELEMENTS = 10**8  # The preset's sub_group_size.
 
 
@@ -153,20 +153,24 @@ def activation_bytes(setup: Setup, load: Load, checkpointed: int) -> float:
     return traced.outside.at(load) + inputs + busiest
 
 
+def returns_freed_memory(layout: Layout, limited: bool, checkpointing: bool) -> bool:
+    """Whether CPU ranks have glibc return freed tensors at once, because the plan is there to save memory."""
+    return limited or checkpointing or layout.backend not in ("single", "ddp")
+
+
 def _allocator_slack(setup: Setup, load: Load, checkpointed: int, passing: float) -> float:
     """What the allocator holds beyond the live tensors. `passing` is the most of those that come and go."""
     shape, size, slack = setup.shape, setup.element_bytes, passing * _SLACK[setup.device.kind]
     if setup.device.kind != "cpu":
         return slack
-    # In these plans `MemoryWatch` has glibc return freed tensors at once.
-    if setup.job.execution.memory_limit or checkpointed or setup.layout.backend not in ("single", "ddp"):
+    if returns_freed_memory(setup.layout, bool(setup.job.execution.memory_limit), checkpointed > 0):
         return 0.0
     # The factors are fitted to `scripts/benchmark_memory.py --calibration`.
-    if setup.job.lora and load.tokens * shape.hidden_size * size < _HEAP_BLOCK_BYTES:
+    if setup.job.lora and load.tokens * shape.hidden_size * size < HEAP_BLOCK_BYTES:
         slack += 0.25 * sum(
             cost.at(load) for cost in shape.activations[setup.numerics, setup.fused_attention].saved
         )
-    if setup.job.model.quantization != "none" and 4 * shape.largest_quantizable < _HEAP_BLOCK_BYTES:
+    if setup.job.model.quantization != "none" and 4 * shape.largest_quantizable < HEAP_BLOCK_BYTES:
         slack += 1.15 * size * shape.weights.quantizable
     return slack
 

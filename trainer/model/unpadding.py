@@ -66,11 +66,39 @@ def _leave(layer: nn.Module, args: Any, keywords: dict[str, Any], output: Tensor
     return _as_batch(output, keywords) if "is_real" in keywords else None
 
 
-def unpad(model: Any) -> None:
-    """From here on the model reads `unpadding_inputs`, and not its attention mask."""
+class _FirstTokens:
+    """Narrows the last layer to each example's first token, as soon as its attention has run."""
+
+    def __init__(self, layer: Any) -> None:
+        self._keywords: dict[str, Any] = {}
+        layer.register_forward_pre_hook(self._note, with_kwargs=True)
+        # DistilBERT adds the attention's residual outside that module.
+        getattr(layer, "sa_layer_norm", layer.attention).register_forward_hook(self._narrow)
+
+    @torch.compiler.disable
+    def _note(self, layer: nn.Module, args: Any, keywords: dict[str, Any]) -> None:
+        self._keywords = keywords  # Kept, because checkpointing runs the layer again during backward.
+
+    @torch.compiler.disable
+    def _narrow(self, module: nn.Module, args: Any, output: Any) -> Any:
+        hidden = output[0] if isinstance(output, tuple) else output
+        if "is_real" in self._keywords:
+            lengths = self._keywords["is_real"].sum(dim=1)
+            hidden = hidden[0].index_select(0, lengths.cumsum(0) - lengths)[:, None]
+        return (hidden[:, :1], *output[1:]) if isinstance(output, tuple) else hidden[:, :1]
+
+
+def unpad(model: Any, first_tokens: bool) -> None:
+    """From here on the model reads `unpadding_inputs`, and not its attention mask.
+
+    With `first_tokens`, its head gets only the first position of each example.
+    """
     layers = layers_of(model)
     layers[0].register_forward_pre_hook(_enter, with_kwargs=True)
-    layers[-1].register_forward_hook(_leave, with_kwargs=True)
+    if first_tokens:
+        _FirstTokens(layers[-1])
+    else:
+        layers[-1].register_forward_hook(_leave, with_kwargs=True)
     model.set_attn_implementation(_UNPADDED)
 
 

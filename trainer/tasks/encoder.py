@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 
@@ -20,13 +20,15 @@ if TYPE_CHECKING:
 
 
 class EncoderTask(PaddedTask):
+    reads_first_token: ClassVar[bool] = False
+    """Whether an encoder's head for this task looks at nothing else."""
     unpadded = False
 
     def adapt(self, backend: Backend, plan: Plan, longest: int) -> Plan:
         model = base_of(backend.model)
         self.unpadded = can_unpad(model)
         if self.unpadded:
-            unpad(model)
+            unpad(model, self.reads_first_token)
             reason = "The layers run on real tokens alone; only the attention sees padding."
         else:
             reason = (

@@ -106,6 +106,7 @@ class TextClassification(EncoderTask):
     auto_class = "AutoModelForSequenceClassification"
     peft_type = "SEQ_CLS"
     score_names = ("accuracy", "f1", "macro_f1")
+    reads_first_token = True
 
     def encoding(self) -> ClassificationEncoding:
         return ClassificationEncoding(self.job, self.vocabulary, self.config)

@@ -43,15 +43,16 @@ def own_loss(model, task, example):
 
 
 def compare(folder, chats, task_name, lengths, **keys):
-    """Returns the plan, and the number of tokens that the last layer's last matrix was given."""
+    """Returns the plan, and the number of tokens that were computed."""
     task = load_task(tiny_job(folder, chats, folder / "run", task=task_name, **keys))
     task.configure(["no", "yes"])
     backend, plan = load_backend(task, plan_for_rank(task, Layout(backend="single"), None), Ranks(), 20)
     own = getattr(transformers, task.auto_class).from_pretrained(folder, attn_implementation="eager")
     own.load_state_dict(backend.model.state_dict())
-    seen = []
-    *_, matrix = (part for part in layers_of(backend.model)[-1].modules() if type(part) is torch.nn.Linear)
-    matrix.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:-1].numel()))
+    seen = {}
+    for layer in layers_of(backend.model):
+        *_, matrix = (part for part in layer.modules() if type(part) is torch.nn.Linear)
+        matrix.register_forward_pre_hook(lambda part, args: seen.update({part: args[0].shape[:-1].numel()}))
 
     examples = examples_of(task_name, lengths)
     expected = torch.stack([own_loss(own, task_name, example) for example in examples])
@@ -63,22 +64,26 @@ def compare(folder, chats, task_name, lengths, **keys):
         torch.testing.assert_close(
             parameter.grad.cpu(), own.get_parameter(name).grad, rtol=1e-4, atol=1e-5, msg=name
         )
-    assert set(seen) == {batch.computed_tokens}
+    narrowed = plan.fast_path and task_name == "text-classification"
+    assert list(seen.values()) == [
+        batch.computed_tokens,
+        len(examples) if narrowed else batch.computed_tokens,
+    ]
     return plan, batch.computed_tokens
 
 
-@pytest.mark.parametrize(
-    ("family", "task"), [*zip(FAMILIES, TASKS * 2, strict=True), ("bert", TASKS[1]), ("bert", TASKS[2])]
-)
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_loss_and_gradients_are_the_models_own_and_no_padding_is_computed(tmp_path, chats, family, task):
     plan, computed = compare(make_model(tmp_path, family), chats, task, UNEVEN)
     assert (plan.fast_path, computed) == (True, sum(UNEVEN))
 
 
+@pytest.mark.parametrize("task", TASKS[:2])
 @pytest.mark.parametrize("lengths", [UNEVEN, [8, 8]])
-def test_with_checkpointing_and_with_nothing_to_skip(tmp_path, chats, lengths):
+def test_with_checkpointing_and_with_nothing_to_skip(tmp_path, chats, lengths, task):
     folder = make_model(tmp_path, "bert")
-    plan, computed = compare(folder, chats, TASKS[0], lengths, execution__gradient_checkpointing=True)
+    plan, computed = compare(folder, chats, task, lengths, execution__gradient_checkpointing=True)
     assert (plan.checkpointed_layers, computed) == (2, sum(lengths))
 
 
