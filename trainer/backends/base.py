@@ -51,6 +51,7 @@ class Backend(ABC):
         """For other ranks inside backward passes, where that can be told from work."""
         self.in_collective = False
         """Other ranks are waiting for this pass, so it cannot be abandoned and tried again."""
+        self._training: bool | None = None
 
     def _trained(self) -> dict[str, nn.Parameter]:
         return {
@@ -113,8 +114,10 @@ class Backend(ABC):
         }
 
     def _set_training(self, training: bool) -> None:
-        if self.wrapped.training != training or self.model.training != training:
+        # The wrappers' own flags cannot say: a new one is in training mode around a model that is not.
+        if self._training != training:
             self.wrapped.train(training)
+            self._training = training
 
     def accumulate(
         self, loss: Callable[[Any, Inputs], Losses], inputs: Inputs, weight: float, last: bool

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from shardrun import launcher
 from shardrun.launcher.cli import app
 from shardrun.trainer.tasks import load_task
-from support.runs import assert_same_curve, launch, tiny_job
+from support.runs import assert_same_curve, curve, launch, tiny_job
 from support.tiny import WORDS, make_model, make_tokenizer, write_rows
 
 ANIMALS = ("cat", "dog", "bird")
@@ -106,6 +106,18 @@ def test_every_layout_gives_one_curve_and_one_score(job_for, lora, backends):
     job = alone.read_job()
     if not job.eval.hooks:
         assert results(alone).keys() == {"loss", "examples", *load_task(job).score_names}
+
+
+def test_dropout_is_on_from_an_adapters_first_step_and_a_resume_repeats_it(job_for):
+    keys = {"lora": True, "train__max_steps": 3, "eval__every": 1}
+    dropout = {"causal-lm": "attention_dropout", "seq2seq": "dropout_rate"}
+    config = {dropout.get(job_for("plain").task, "attention_probs_dropout_prob"): 0.5}
+    plain = launch(job_for("plain", **keys), stop_at=1)
+    whole = launch(job_for("dropping", model__config=config, **keys))
+    assert curve(whole)[0] != pytest.approx(curve(plain)[0], rel=1e-5)
+    job = job_for("resumed", model__config=config, **keys)
+    launch(job, stop_at=1)
+    assert_same_curve(launch(job), whole, 1e-6)
 
 
 def test_data_shows_the_answer_as_what_is_trained(job_for):
