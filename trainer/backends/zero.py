@@ -10,10 +10,12 @@ import deepspeed
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 from deepspeed import utils as fragments
+from deepspeed.ops.op_builder.all_ops import ALL_OPS
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from shardrun.trainer.backends.base import WEIGHT, Backend
+from shardrun.trainer.backends.build_locks import compiling
 from shardrun.trainer.config.deepspeed_file import completed_config, launched_config
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
@@ -34,6 +36,10 @@ class Zero(Backend):
         self._moments = _MOMENTS if job.train.optimizer == "adamw" else ()
 
     def prepare(self, blocks: Iterable[nn.Module]) -> None:
+        with compiling(ALL_OPS):
+            self._start_engine(blocks)
+
+    def _start_engine(self, blocks: Iterable[nn.Module]) -> None:
         if self.plan.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise UserError("DeepSpeed has no fp16 on this device. Set execution.precision to bf16 or fp32.")
         config = completed_config(launched_config(os.environ), self.job, self.plan)
