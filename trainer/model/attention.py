@@ -40,6 +40,20 @@ def _mask(
     return packing.masks[key]
 
 
+def _by_head(q: Tensor, k: Tensor, v: Tensor, by_hand: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """From (tokens, heads, size) to (batch, heads, tokens, size), with grouped heads as suits the kernel."""
+    q, k, v = (tensor.transpose(0, 1) for tensor in (q, k, v))
+    group = len(q) // len(k)
+    if group > 1 and (by_hand or q.device.type != "cpu"):
+        # On a GPU, SDPA's only kernel for grouped heads with a mask or in fp32 is the quadratic one.
+        k, v = (tensor.repeat_interleave(group, dim=0) for tensor in (k, v))
+    elif group > 1 and len(k) % torch.get_num_threads():
+        # The CPU's backward pass gives each thread whole key heads. As views, there is one for each query head.
+        k, v = (tensor[:, None].expand(-1, group, -1, -1) for tensor in (k, v))
+        return q.unflatten(0, (-1, group)), k, v
+    return q[None], k[None], v[None]
+
+
 def _attend(
     packing: Packing, q: Tensor, k: Tensor, v: Tensor, members: tuple[int, ...], options: Options
 ) -> Tensor:
@@ -49,10 +63,7 @@ def _attend(
     by_hand = packing.kernel == "eager" or options.softcap is not None
     causal = not (prefix or window or by_hand or len(members) > 1)
     mask = None if causal else _mask(packing, prefix, members, window, q)
-    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-    # On a GPU, SDPA's only kernel for grouped heads with a mask or in fp32 is the quadratic one.
-    if q.shape[1] != k.shape[1] and (by_hand or q.device.type != "cpu"):
-        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
+    q, k, v = _by_head(q, k, v, by_hand)
     if by_hand and mask is not None:
         scores = q @ k.mT * options.scale
         if options.softcap:
@@ -64,7 +75,7 @@ def _attend(
         result = scaled_dot_product_attention(
             q, k, v, mask, options.dropout, is_causal=causal, scale=options.scale, enable_gqa=grouped
         )
-    return result[0].transpose(0, 1)
+    return result.permute(2, 0, 1, 3).flatten(1, 2)
 
 
 def _bundles(prefix: int, members: Sequence[int]) -> Iterator[tuple[int, ...]]:

@@ -134,6 +134,16 @@ def test_sharing_a_prefix_changes_nothing(loaded, architecture, kernel, shapes):
     compare(task, backend, own, examples_of(shapes))
 
 
+def test_more_threads_than_key_heads_change_nothing(loaded):
+    task, backend, _, own = loaded("mistral")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(own.config.num_key_value_heads + 1)
+    try:
+        compare(task, backend, own, examples_of(MIXED))
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_the_head_gives_one_result_in_many_chunks(loaded, monkeypatch):
     monkeypatch.setattr(head, "loss_chunk_labels", lambda *_: 7)
     for architecture in ("gemma2", "phi"):
