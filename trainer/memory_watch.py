@@ -15,6 +15,7 @@ from shardrun.trainer.config.units import format_size
 from shardrun.trainer.fit.memory import HEAP_BLOCK_BYTES, returns_freed_memory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_HEAP_GROWTH = 1.05
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -24,12 +25,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def _trim_heap() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def release_memory() -> None:
     gc.collect()
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    _trim_heap()
 
 
 def _return_freed_memory_at_once() -> None:
@@ -50,6 +55,7 @@ class MemoryWatch:
         self._device, self._process, self._mps_peak = device, psutil.Process(), 0
         self._resident_limit = plan.memory_limit if device.type == "cpu" else None
         self._private_limit = plan.host_memory_limit and plan.host_memory_limit // plan.processes_per_node
+        self._heap_ceiling, self._just_trimmed = plan.memory.peak * _HEAP_GROWTH, False
         frugal = returns_freed_memory(plan, bool(plan.memory_limit), plan.gradient_checkpointing)
         if plan.host_memory_limit or (device.type == "cpu" and frugal):
             _return_freed_memory_at_once()
@@ -80,6 +86,19 @@ class MemoryWatch:
             release_memory()
             if excess := self._excess():
                 raise torch.OutOfMemoryError(f"Out of memory: {excess}.")
+
+    def after_step(self) -> None:
+        """Micro-batches of many shapes leave gaps in a CPU's heap, which would outgrow the prediction."""
+        if self._device.type != "cpu":
+            return
+        resident = self._process.memory_info().rss
+        over = resident > self._heap_ceiling
+        if over and self._just_trimmed:
+            # One step needs this much, so trimming below it would only cost page faults.
+            self._heap_ceiling, over = resident * _HEAP_GROWTH, False
+        if over:
+            _trim_heap()
+        self._just_trimmed = over
 
     def peak_bytes(self) -> int:
         """The most since this start."""

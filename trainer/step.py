@@ -95,6 +95,7 @@ def run_step(session: Session, step: int) -> Outcome:
     skipped = not math.isfinite(norm)
     if skipped:
         backend.set_loss_scale(scale)
+    session.memory.after_step()
     seconds = time.perf_counter() - started
     record = {
         "step": step,
