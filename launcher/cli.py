@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from shardrun.trainer.config.errors import Exit, UserError
+from shardrun.trainer.library_defaults import set_library_defaults
 
 # Each command, in the order of --help, and its module under `commands`.
 COMMANDS = {
@@ -67,6 +68,7 @@ for _name, _module in COMMANDS.items():
 def main() -> None:
     # At its default, the collector takes a third of the time of importing torch and transformers.
     gc.set_threshold(100_000)
+    set_library_defaults()
     try:
         app(prog_name="shardrun")
     except UserError as error:

@@ -139,7 +139,7 @@ def write_data(case: Case, file: Path) -> None:
     file.write_text("".join(json.dumps(row(index)) + "\n" for index in range(8)))
 
 
-def run_case(case: Case, work: Path, name: str) -> tuple[int, int]:
+def run_case(case: Case, work: Path, name: str, precision: str) -> tuple[int, int]:
     """Predicted and measured bytes."""
     model, data = work / f"{case.architecture}-{case.width}-{case.layers}", work / f"{name}.jsonl"
     if not model.exists():
@@ -152,6 +152,7 @@ def run_case(case: Case, work: Path, name: str) -> tuple[int, int]:
         "data.eval_size": 0,
         "train.global_batch_size": ranks * (2 if case.length < 1024 else 1),
         "train.max_steps": 2,
+        "execution.precision": precision,
         "execution.backend": case.backend,
         "execution.processes_per_node": ranks,
         "execution.gradient_checkpointing": case.checkpointing,
@@ -179,6 +180,7 @@ def main() -> int:
     )
     parser.add_argument("--calibration", action="store_true")
     parser.add_argument("--scale", type=int, default=1, help="multiplies each model's width")
+    parser.add_argument("--precision", default="auto", help="a value of execution.precision")
     parser.add_argument("--only", type=int, nargs="+", metavar="ROW", help="rows to run, from 1")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
@@ -192,7 +194,7 @@ def main() -> int:
             case = cases[number - 1]._replace(width=cases[number - 1].width * arguments.scale)
             try:
                 with redirect_stdout(sys.stderr):  # DeepSpeed logs to standard output.
-                    predicted, measured = run_case(case, Path(work), f"run-{number}")
+                    predicted, measured = run_case(case, Path(work), f"run-{number}", arguments.precision)
             except UserError as error:
                 print(f"Row {number} cannot run here: {error}", file=sys.stderr)
                 continue

@@ -9,6 +9,7 @@ import sys
 from shardrun.trainer.config.errors import Exit, UserError
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.config.run_folder import RunFolder
+from shardrun.trainer.library_defaults import set_library_defaults
 from shardrun.trainer.logs import capture_output, logging_to
 from shardrun.trainer.stopping import StopRequest
 
@@ -27,6 +28,7 @@ def main() -> int:
         stop = StopRequest(run, arguments.stop_at_step)
         stop.listen()
         screen, errors = capture_output(run.rank_log(rank))
+        set_library_defaults()
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         # torch then puts large CPU tensors on huge pages, which takes most of a step's page faults away.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
