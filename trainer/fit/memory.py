@@ -17,6 +17,7 @@ _MOMENT_BYTES = {"adamw": 8.0, "adamw-8bit": 2 + 8 / 256, "sgd": 0.0}
 # Resident memory of a rank with its libraries loaded and no model.
 _PROCESS_BYTES = {"cpu": 487 * MIB, "mps": 800 * MIB, "cuda": 2048 * MIB}
 _DEEPSPEED_PROCESS_BYTES = 120 * MIB
+_CPU_BF16_KERNEL_BYTES = 25 * MIB
 _CUDA_CONTEXT_BYTES = 900 * MIB
 _NCCL_BYTES = 600 * MIB
 _SLACK = {"cpu": 0.10, "mps": 0.15, "cuda": 0.10}
@@ -187,6 +188,7 @@ def predict_memory(
     activations = activation_bytes(setup, load, checkpointed)
     passing = max(activations + state.buffers, state.update)
     process = _PROCESS_BYTES[kind] + _DEEPSPEED_PROCESS_BYTES * setup.zero
+    process += _CPU_BF16_KERNEL_BYTES * (kind == "cpu" and setup.precision == "bf16")
     overhead = passing - activations
     optimizer = state.optimizer
     overhead += outside_allocator_bytes(kind, layout) + _allocator_slack(setup, load, checkpointed, passing)
