@@ -5,7 +5,8 @@ import subprocess
 import sys
 
 import pytest
-import torch
+
+from shardrun.trainer.fit.host import local_cpu, local_host
 
 MANY_SHAPES = """
 from shardrun.trainer.library_defaults import set_library_defaults
@@ -19,7 +20,7 @@ print((resident[-1] - resident[20]) >> 20)
 """
 
 
-@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs a CPU that computes in bf16")
+@pytest.mark.skipif(not local_cpu(local_host()).native_bf16, reason="needs a CPU that computes in bf16")
 def test_memory_does_not_grow_with_the_shapes_that_a_cpu_has_seen():
     unset = {name: value for name, value in os.environ.items() if "CACHE_CAPACITY" not in name}
     assert int(subprocess.check_output([sys.executable, "-c", MANY_SHAPES], env=unset)) < 50
