@@ -1,4 +1,7 @@
-"""The ZeRO presets: one file for each stage, and one to lay over it for each kind of offload."""
+"""DeepSpeed's ZeRO presets: one JSON file for each stage, and one to merge into it for each kind of offload.
+
+`trainer.config.deepspeed_file` fills in their "auto" values from the job and the plan.
+"""
 
 import json
 from importlib.resources import files
@@ -10,6 +13,7 @@ def _read(name: str) -> dict[str, Any]:
 
 
 def preset(backend: str, offload: str) -> dict[str, Any]:
+    """Return the DeepSpeed config for a backend such as `zero2`, with the given offload merged in."""
     config = _read(backend)
     if offload != "none":
         config["zero_optimization"] |= _read(f"offload_{offload}")["zero_optimization"]

@@ -1,81 +1,283 @@
-"""The commands, as functions."""
+"""The Python API: each function does what the command of its name does, and `evaluate` what `eval` does."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shardrun.launcher.python_values import Rows
+    from shardrun.trainer.config.job import Job
     from shardrun.trainer.config.job_file import JobSource, Overrides
 
 
+def _job(job: JobSource, overrides: Overrides, model: str | None, data: Rows) -> Job:
+    from shardrun.launcher.python_values import plain_job
+    from shardrun.trainer.config.job_file import load_job
+
+    job, overrides, data = plain_job(job, overrides, data)
+    return load_job(job, overrides, model=model, data=data)
+
+
+@contextmanager
+def _as_a_command() -> Iterator[None]:
+    """Show progress as a command does, and raise `RuntimeError` where one would exit."""
+    from shardrun.trainer.config.library_defaults import set_library_defaults
+    from shardrun.trainer.reporting.console import showing_progress
+
+    set_library_defaults()
+    try:
+        with showing_progress():
+            yield
+    except SystemExit as error:
+        raise RuntimeError(str(error.code).removeprefix("error: ")) from None
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    from tempfile import TemporaryDirectory
+
+    with TemporaryDirectory(prefix="shardrun-") as folder:
+        yield Path(folder)
+
+
+@_as_a_command()
 def train(
     job: JobSource = None,
     overrides: Overrides = (),
     *,
     model: str | None = None,
-    data: str | None = None,
+    data: Rows = None,
     debug: bool = False,
     stop_at_step: int | None = None,
     restart: bool = False,
     checkpoint: str | Path | None = None,
 ) -> dict[str, Any]:
-    """`shardrun train`. Returns the status of the run, which has finished or been stopped.
+    """Train as `shardrun train` does, resuming if the run folder has a checkpoint. Blocks until the run ends.
 
-    `job` is a file or its keys, and `overrides` are `key=value` words or a mapping of dotted keys.
-    A job that cannot work raises `UserError`, and a run that fails raises `RuntimeError`.
+    `job` is a YAML or JSON file, or a mapping of its keys. `overrides` are `key=value` strings or a mapping of
+    dotted keys. `model` and `data` set `model.name` and `data.train`.
+
+    Any split may be a `datasets.Dataset`, a DataFrame or a list of dicts, which is stored with the run. A hook or
+    the objective may be a function that can be imported.
+
+    `debug` runs a few steps in this process, in a folder of its own. `stop_at_step` saves and stops after that
+    step. `restart` deletes the folder's run and begins again. `checkpoint` is a checkpoint folder to resume
+    from.
+
+    Returns the run's `status`, whose `state` is "finished" or "stopped". Raises `UserError` for a job that
+    cannot work, and `RuntimeError` for a run that fails.
     """
-    from shardrun.launcher.training import debug_job, run_training
+    from shardrun.launcher.cluster.allocation import current_site
+    from shardrun.launcher.runs.training import debug_job, run_training
     from shardrun.trainer.config.errors import Exit
-    from shardrun.trainer.config.job_file import load_job
 
-    loaded = load_job(job, overrides, model=model, data=data)
+    loaded = _job(job, overrides, model, data)
     if debug:
         loaded = debug_job(loaded, overrides, stop_at_step)
     start = Path(checkpoint) if checkpoint else None
-    outcome = run_training(loaded, debug=debug, stop_at_step=stop_at_step, restart=restart, start=start)
+    outcome = run_training(
+        loaded, current_site(debug), debug=debug, stop_at_step=stop_at_step, restart=restart, start=start
+    )
     result = status(loaded.output)
     if outcome == Exit.FAILED:
         raise RuntimeError(result["error"])
     return result
 
 
+@_as_a_command()
 def plan(
     job: JobSource = None,
     overrides: Overrides = (),
     *,
     model: str | None = None,
-    data: str | None = None,
+    data: Rows = None,
     hardware: str | None = None,
 ) -> dict[str, Any]:
-    """What `shardrun plan --json` prints. A job that does not fit has `fits` false."""
-    from shardrun.launcher.hardware import detect_hardware, load_hardware
-    from shardrun.launcher.plan_only import load_job_for_plan, plan_only
+    """Plan a job without loading weights, and return what `shardrun plan --json` prints.
 
+    `job`, `overrides`, `model` and `data` are as for `train`, except that the job needs no data. `hardware` is
+    a catalogue name such as "8xa100-80gb" or a saved profile's file, and defaults to this machine.
+
+    A job that does not fit still gets a plan, with `fits` false and `advice`. An invalid job raises
+    `UserError`.
+    """
+    from shardrun.launcher.hardware import detect_hardware, load_hardware
+    from shardrun.launcher.planning.dry_run import load_job_for_plan, plan_only
+    from shardrun.launcher.python_values import plain_job
+
+    job, overrides, data = plain_job(job, overrides, data)
     loaded = load_job_for_plan(job, overrides, model, data)
     return plan_only(loaded, load_hardware(hardware) if hardware else detect_hardware()).model_dump(
         mode="json"
     )
 
 
+@_as_a_command()
 def data(
     job: JobSource = None,
     overrides: Overrides = (),
     *,
     model: str | None = None,
-    data: str | None = None,
+    data: Rows = None,
     rows: int = 3,
 ) -> dict[str, Any]:
-    """What `shardrun data --json` prints."""
-    from shardrun.launcher.data_inspection import inspect_data
-    from shardrun.trainer.config.job_file import load_job
+    """Tokenize a job's data, and return what `shardrun data --json` prints.
 
-    return inspect_data(load_job(job, overrides, model=model, data=data), rows)
+    `job`, `overrides`, `model` and `data` are as for `train`. The result has statistics for each split, and the
+    first `rows` training examples with their labels. The tokenized data is cached, so a run that follows reuses
+    it. Raises `UserError` if the job or its data cannot be used.
+    """
+    from shardrun.launcher.diagnostics.data_inspection import inspect_data
+
+    return inspect_data(_job(job, overrides, model, data), rows)
 
 
 def status(run: str | Path) -> dict[str, Any]:
-    """What `shardrun status --json` prints."""
-    from shardrun.launcher.watching import current_status
-    from shardrun.trainer.config.run_folder import RunFolder
+    """Return what `shardrun status --json` prints for a run's or a sweep's folder.
 
-    return current_status(RunFolder.open(run))
+    `state` is "queued", "running", "stopped", "finished" or "failed". It is checked against the run's locks and
+    against Slurm, so a run that was killed shows as failed. Raises `UserError` if the folder holds no run.
+    """
+    from shardrun.launcher.runs.status import current_status
+    from shardrun.launcher.sweeps.folder import SweepFolder
+    from shardrun.launcher.sweeps.status import sweep_status
+    from shardrun.trainer.run.folder import RunFolder
+
+    return sweep_status(folder) if (folder := SweepFolder.at(run)) else current_status(RunFolder.open(run))
+
+
+@_as_a_command()
+def sweep(
+    job: JobSource = None,
+    overrides: Overrides = (),
+    *,
+    model: str | None = None,
+    data: Rows = None,
+    train_all: bool = False,
+    submit: bool | None = None,
+    restart: bool = False,
+) -> dict[str, Any]:
+    """Train every combination of the overrides that are lists, and return what `shardrun sweep --json` prints.
+
+    The other arguments are as for `train`. `train_all` is `--all`, and `submit` chooses Slurm or this machine. It
+    blocks until the sweep ends or, on Slurm, is queued. Raises `RuntimeError` if every run fails.
+    """
+    from shardrun.launcher.python_values import plain_job
+    from shardrun.launcher.sweeps.grid import load_grid
+    from shardrun.launcher.sweeps.sweeping import run_sweep
+
+    job, overrides, data = plain_job(job, overrides, data)
+    grid = load_grid(job, overrides, model, data)
+    result = run_sweep(grid, stops_early=not train_all, restart=restart, on_slurm=submit)
+    if result["state"] == "failed":
+        raise RuntimeError(result["error"])
+    return result
+
+
+@_as_a_command()
+def evaluate(
+    run: str | Path,
+    overrides: Overrides = (),
+    *,
+    data: Rows = None,
+    base: bool = False,
+    checkpoint: int | str | Path | None = None,
+    server: str | None = None,
+    server_model: str | None = None,
+) -> dict[str, float]:
+    """Score a run, an export or a model on the Hub, and return what `shardrun eval --json` prints.
+
+    `data` takes the place of the run's held-out rows, and may be anything that `train` takes. `base` scores the
+    model that the run began from, `checkpoint` a step or its folder, and `server` an OpenAI-compatible URL.
+    """
+    from shardrun.launcher.python_values import plain_overrides, plain_value
+    from shardrun.launcher.results.scoring import score_subject
+    from shardrun.launcher.results.subjects import open_subject
+
+    with _scratch_folder() as scratch:
+        subject = open_subject(str(run), plain_overrides(overrides, scratch))
+        rows = plain_value([] if data is None else data, "data.eval", scratch)
+        step = None if checkpoint is None else str(checkpoint)
+        return score_subject(
+            subject, rows if isinstance(rows, list) else [rows], step, base, server, server_model
+        )[0]
+
+
+@_as_a_command()
+def predict(
+    run: str | Path,
+    inputs: Any,
+    *,
+    context: str | None = None,
+    base: bool = False,
+    checkpoint: int | str | Path | None = None,
+    max_new_tokens: int | None = None,
+    num_beams: int | None = None,
+    system: str | None = None,
+    tools: str | Path | list[dict[str, Any]] | None = None,
+    temperature: float | None = None,
+    samples: int = 1,
+    trust_remote_code: bool = False,
+) -> dict[str, Any] | list[dict[str, Any]]:
+    """Predict with a run, an export or a model on the Hub, and return what `shardrun predict --json` prints.
+
+    One text, or one chat as a list of messages, gives one dict. A list of those, rows as `train` takes them, or a
+    file's `Path` gives a list. The model is loaded anew in each call. The other arguments are the command's options.
+    """
+    import json
+
+    from shardrun.launcher.python_values import is_table, store_rows
+    from shardrun.launcher.results.predicting import Asking, LoadedModel
+    from shardrun.launcher.results.subjects import open_subject
+    from shardrun.trainer.run.progress import activity, counted
+
+    asked = {"eval.max_new_tokens": max_new_tokens, "eval.num_beams": num_beams}
+    asked |= {"model.trust_remote_code": trust_remote_code or None}
+    subject = open_subject(str(run), {key: value for key, value in asked.items() if value is not None})
+    offered = json.dumps(tools) if isinstance(tools, list) else None if tools is None else str(tools)
+    asking = Asking(system, offered, temperature, samples)
+    asking.check(subject.job)
+    if not (isinstance(inputs, str | Path) or is_table(inputs)):
+        inputs = [inputs] if isinstance(inputs, Mapping) else list(inputs)
+    first = inputs[0] if isinstance(inputs, list) and inputs else None
+    is_one = isinstance(inputs, str) or (isinstance(first, Mapping) and "role" in first)
+    step = None if checkpoint is None else str(checkpoint)
+    with _scratch_folder() as scratch, subject.as_loaded(step, base) as job:
+        model = LoadedModel(job, subject.label_names, asking)
+        if not is_one and (is_table(inputs) or isinstance(first, Mapping)):
+            inputs = store_rows(inputs, scratch)
+        if isinstance(inputs, Path):
+            encoded = list(model.from_file(inputs))
+        else:
+            encoded = [model.encode_input(each, context) for each in ([inputs] if is_one else inputs)]
+        model.load()
+        with activity("Predicting"):
+            answers = list(counted(model.answers(encoded), len(encoded), "rows"))
+    return answers[0] if is_one else answers
+
+
+@_as_a_command()
+def export(
+    run: str | Path,
+    *,
+    out: str | Path | None = None,
+    merge: bool = False,
+    checkpoint: int | str | Path | None = None,
+    gguf: str | None = None,
+    llama_cpp: str | Path | None = None,
+    check: bool = True,
+    push: bool = False,
+    hub: str | None = None,
+    public: bool = False,
+) -> Path:
+    """Export a run as `shardrun export` does with the options of these names, and return the export's folder."""
+    from shardrun.launcher.results.exporting import ExportRequest, export_run
+    from shardrun.trainer.run.folder import RunFolder
+
+    folder, tools = (Path(path).expanduser() if path else None for path in (out, llama_cpp))
+    step = None if checkpoint is None else str(checkpoint)
+    request = ExportRequest(folder, merge, step, gguf, tools, check, push, hub, public)
+    return export_run(RunFolder.open(run), request)

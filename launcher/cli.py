@@ -1,20 +1,22 @@
 """The `shardrun` command."""
 
-import gc
+import errno
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from shardrun.trainer.config.errors import Exit, UserError
-from shardrun.trainer.library_defaults import set_library_defaults
+from shardrun.trainer.config.library_defaults import set_up_command
+from shardrun.trainer.reporting.console import showing_progress
 
 # Each command, in the order of --help, and its module under `commands`.
 COMMANDS = {
     "train": "training",
     "plan": "planning",
     "submit": "cluster",
+    "sweep": "sweeps",
     "data": "data",
     "status": "runs",
     "logs": "runs",
@@ -25,6 +27,7 @@ COMMANDS = {
     "export": "results",
     "hardware": "planning",
     "doctor": "planning",
+    "cache": "cache",
     "import": "importing",
     "schema": "schema",
 }
@@ -40,6 +43,13 @@ Examples:
 
 Exit status: 0 done, 2 the job cannot work, 3 saved and stopped early, 1 anything else.
 """
+
+# What a user's paths and disks can cause in any command.
+_REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space, or use another disk."),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Check its permissions, or use another path."),
+    **dict.fromkeys((errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.ELOOP), "Check the path."),
+}
 
 app = typer.Typer(help=HELP, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -65,12 +75,23 @@ for _name, _module in COMMANDS.items():
     app.command(_name)(getattr(import_module(f"shardrun.launcher.commands.{_module}"), f"{_name}_command"))
 
 
+def _refuse(message: str) -> NoReturn:
+    from shardrun.trainer.config.text_table import visible
+
+    print(f"error: {visible(message)}", file=sys.stderr)
+    sys.exit(Exit.REFUSED)
+
+
 def main() -> None:
-    # At its default, the collector takes a third of the time of importing torch and transformers.
-    gc.set_threshold(100_000)
-    set_library_defaults()
+    """Run the command line. A `UserError` is printed without a traceback, and exits with status 2."""
+    set_up_command()
     try:
-        app(prog_name="shardrun")
+        with showing_progress():
+            app(prog_name="shardrun")
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(Exit.REFUSED)
+        _refuse(str(error))
+    except OSError as error:
+        if error.errno not in _REMEDIES:
+            raise
+        place = f"{str(error.filename)[:200]}: " if error.filename else ""
+        _refuse(f"{place}{error.strerror}. {_REMEDIES[error.errno]}")

@@ -1,24 +1,32 @@
-"""What `job.sbatch` runs: `begin` once, `ranks` on each node, and `end` once, at every start of the job."""
+"""The steps that `job.sbatch` runs at every start of a job: `begin` once, `ranks` on each node, `end` once.
+
+Stored batch scripts name this module, so its name and its arguments must not change.
+"""
 
 import os
 import shlex
 import signal
-import subprocess
 import sys
-import tempfile
+import threading
 from pathlib import Path
 
-from shardrun.launcher import requeueing
-from shardrun.launcher.claiming import Claim
+from shardrun.launcher.cluster import requeueing
+from shardrun.launcher.cluster.kernel_caches import kernel_caches
+from shardrun.launcher.cluster.overtime import kill_in_overtime
+from shardrun.launcher.cluster.requeueing import PlannedFor, SlurmJobEnd
+from shardrun.launcher.cluster.warning import TIMES_VARIABLE, keep_time
 from shardrun.launcher.hardware.profile import Hardware
-from shardrun.launcher.requeueing import Ending, PlannedFor
-from shardrun.launcher.run_files import launch_command, write_run_files
-from shardrun.launcher.slurm_runs import slurm_log, stop_was_asked
-from shardrun.launcher.supervising import ranks_environment, unexplained
-from shardrun.slurm.script import Next
+from shardrun.launcher.runs.claiming import Claim
+from shardrun.launcher.runs.generated_files import launch_command, write_run_files
+from shardrun.launcher.runs.submitted import slurm_log, stop_was_asked
+from shardrun.launcher.runs.supervising import describe_silent_failure, ranks_environment, start_shielded
+from shardrun.slurm.script import ScriptAction
 from shardrun.trainer.config.errors import Exit, UserError
-from shardrun.trainer.config.failure import Failure, clear_failure, read_failure
-from shardrun.trainer.config.run_folder import RunFolder
+from shardrun.trainer.config.library_defaults import set_up_command
+from shardrun.trainer.distributed.cuda_support import availability_problem
+from shardrun.trainer.run.disk import writing_to
+from shardrun.trainer.run.failure import Failure, clear_failure, read_failure
+from shardrun.trainer.run.folder import RunFolder
 
 
 def _say(text: str) -> None:
@@ -26,8 +34,8 @@ def _say(text: str) -> None:
 
 
 def _fail(run: RunFolder, message: str, status: Exit = Exit.FAILED) -> Exit:
-    run.update_status(state="failed", stage=None, error=message)
     _say(f"error: {message}")
+    run.update_status(state="failed", stage=None, error=message)
     return status
 
 
@@ -38,20 +46,20 @@ def _this_allocation() -> Hardware:
     return on_nodes(detect_hardware(), int(os.environ["SLURM_JOB_NUM_NODES"]))
 
 
-def _plan_again(run: RunFolder, hardware: Hardware, out_of_memory: bool = False) -> bool:
-    """False when memory ran out and no plan uses less."""
-    from shardrun.launcher.planning import print_plan, require_fit
-    from shardrun.launcher.preflight import preflight
-    from shardrun.launcher.training import leaner_plan, plan_with_fallback
+def _plan_again(run: RunFolder, hardware: Hardware, failure: Failure | None = None) -> bool:
+    """Plan for this hardware and rewrite the run's files. Returns False if no plan avoids `failure`."""
+    from shardrun.launcher.planning.planner import print_plan, require_fit
+    from shardrun.launcher.runs.preflight import preflight
+    from shardrun.launcher.runs.training import next_plan, plan_with_fallback
 
     job, earlier = run.read_job(), run.read_plan()
     if job.execution.nodes not in ("auto", hardware.nodes):
         _say(f"The allocation has {hardware.nodes} node(s), so execution.nodes becomes auto.")
         job = job.updated({"execution.nodes": "auto"})
-    checked = preflight(job, None)
+    checked = preflight(job, None, ask_hub=False)
     plan = (
-        leaner_plan(checked, hardware, earlier)
-        if out_of_memory and earlier
+        next_plan(checked, hardware, earlier, failure)
+        if failure and earlier
         else plan_with_fallback(checked, hardware)
     )
     if plan is None:
@@ -84,15 +92,13 @@ def begin(run: RunFolder) -> int:
             f"The job started {record.idle_starts} times and saved no progress, so it is not requeued again. "
             "Lower checkpoint.every, or use a partition with less preemption.",
         )
-    hardware = _this_allocation()
+    hardware, node = _this_allocation(), os.environ.get("SLURMD_NODENAME", "the node")
     _say(f"Starting on {hardware.name}.")
     if record.planned_for and record.planned_for.kind.startswith("cuda") and hardware.kind == "cpu":
-        return _fail(
-            run,
-            "The job was given GPUs, but torch finds none on the node. Run `shardrun doctor` there, "
-            "and check slurm.setup.",
-            Exit.REFUSED,
-        )
+        cause = availability_problem() or "Run `shardrun doctor` there, and check slurm.setup."
+        return _fail(run, f"The job was given GPUs, but torch finds none on {node}. {cause}", Exit.REFUSED)
+    if hardware.kind == "cuda" and hardware.gpu_problem:
+        return _fail(run, f"The GPUs of {node} cannot be used. {hardware.gpu_problem}", Exit.REFUSED)
     if not (record.planned_for and record.planned_for.is_like(PlannedFor.of(hardware)) and run.read_plan()):
         try:
             _plan_again(run, hardware)
@@ -102,17 +108,8 @@ def begin(run: RunFolder) -> int:
     return Exit.DONE
 
 
-def _kernel_caches() -> dict[str, str]:
-    """On the node's own disk: on a shared one, nodes would fight over them, and may differ in their CPUs."""
-    folder = Path(os.environ.get("SLURM_TMPDIR") or tempfile.gettempdir()) / f"shardrun-{os.getuid()}"
-    folder.mkdir(mode=0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():  # Code is loaded from there, so it must not be another user's.
-        folder = Path(tempfile.mkdtemp(prefix="shardrun-", dir=folder.parent))
-    return {"TRITON_CACHE_DIR": str(folder / "triton"), "TORCH_EXTENSIONS_DIR": str(folder / "extensions")}
-
-
 def ranks(run: RunFolder, address: str, port: str, *arguments: str) -> int:
-    """This node's `accelerate launch`."""
+    """Run this node's `accelerate launch` and wait for it. `address` and `port` are where the ranks rendezvous."""
     node, plan = int(os.environ["SLURM_NODEID"]), run.read_plan()
     if plan is None:
         raise UserError(
@@ -120,24 +117,29 @@ def ranks(run: RunFolder, address: str, port: str, *arguments: str) -> int:
         )
     if node >= plan.nodes:
         return Exit.DONE
-    terminated = []
+    terminated = threading.Event()
 
     def note(*_: object) -> None:
-        terminated.append(True)
+        terminated.set()
         run.stop_file.touch()
 
     signal.signal(signal.SIGTERM, note)
     command = [*launch_command(run, plan, node, address, port), *arguments]
     print(f"$ {shlex.join(command)}", flush=True)
-    status = subprocess.run(
-        command, env=_kernel_caches() | ranks_environment(), stdin=subprocess.DEVNULL
-    ).returncode
-    # Accelerate fails after a TERM even when its ranks saved, and srun would then kill the other nodes' too.
-    return Exit.DONE if terminated or status == 0 else Exit.FAILED
+    process, ended = start_shielded(command, env=kernel_caches() | ranks_environment(plan)), threading.Event()
+    threading.Thread(target=kill_in_overtime, args=(process, terminated), daemon=True).start()
+    if node == 0 and (times := os.environ.get(TIMES_VARIABLE)):
+        threading.Thread(target=keep_time, args=(run, plan, times, ended, _say)).start()
+    try:
+        status = process.wait()
+    finally:
+        ended.set()
+    # After a TERM, a failure here would have srun kill the other nodes' ranks, which may still be saving.
+    return Exit.DONE if terminated.is_set() or status == 0 else Exit.FAILED
 
 
 def _after_time_limit(run: RunFolder) -> str | None:
-    """Why the job should not go on, if it keeps reaching its limit for nothing."""
+    """Count a time limit that was reached without progress. Returns an error message once there are too many."""
     record = requeueing.read_record(run)
     if requeueing.progress(run) != record.progress:
         return None
@@ -152,22 +154,27 @@ def _after_time_limit(run: RunFolder) -> str | None:
 
 
 def end(run: RunFolder, signal_name: str, job_state: str) -> int:
-    status, failure = run.read_status(), read_failure(run)
-    interruption = Ending(signal_name, *job_state.split()[:3]).interruption
+    """Record how this start ended, and return an `Exit` status or the `ScriptAction` that the script should take.
+
+    `signal_name` is the signal that the script received, and `job_state` is `squeue`'s state, preemption time
+    and reason.
+    """
+    status, failure = {"state": "running"} | run.read_status(), read_failure(run)
+    if signal_name == "none" and requeueing.read_record(run).warned:
+        signal_name = "USR1"
+    interruption = SlurmJobEnd(signal_name, *job_state.split()[:3]).interruption
     if status["state"] == "finished":
         return Exit.DONE
     asked = stop_was_asked(run, os.environ["SLURM_JOB_ID"])
-    # After Slurm's own signals, ranks that died or lost their peers are no fault of the job's.
+    # After Slurm's own signals, it is not the job's fault that ranks died or lost their peers.
     signalled = interruption == "preemption" or signal_name == "TERM"
     if status["state"] != "stopped" and not signalled:
         log = slurm_log(run)
-        failure = failure or Failure(kind="error", message=unexplained(run, log, bool(status.get("pid"))))
-        if (
-            failure.kind == "memory"
-            and not asked
-            and _plan_again(run, _this_allocation(), out_of_memory=True)
-        ):
-            return Next.REQUEUE if interruption else Next.AGAIN
+        failure = failure or Failure(
+            kind="error", message=describe_silent_failure(run, log, bool(status.get("pid")))
+        )
+        if failure.can_replan and not asked and _plan_again(run, _this_allocation(), failure):
+            return ScriptAction.REQUEUE if interruption else ScriptAction.AGAIN
         return _fail(run, failure.message, Exit.REFUSED if failure.kind == "refused" else Exit.FAILED)
     if asked or interruption in (None, "ended by Slurm"):
         run.update_status(state="stopped", stage=None, error=None)
@@ -177,19 +184,21 @@ def end(run: RunFolder, signal_name: str, job_state: str) -> int:
     _say(f"Requeueing because of the {interruption}.")
     run.record("requeue", reason=interruption, step=requeueing.progress(run)[0])
     run.update_status(state="queued", stage=None, error=None)
-    return Next.REQUEUE
+    return ScriptAction.REQUEUE
 
 
 def main(step: str, folder: str, *arguments: str) -> int:
     run = RunFolder(Path(folder))
     try:
-        if step == "begin":
-            return begin(run)
-        return ranks(run, *arguments) if step == "ranks" else end(run, *arguments)
+        with writing_to(run.path, "Free some space or repair the disk, then submit the job again to resume."):
+            if step == "begin":
+                return begin(run)
+            return ranks(run, *arguments) if step == "ranks" else end(run, *arguments)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return Exit.REFUSED
 
 
 if __name__ == "__main__":
+    set_up_command()
     sys.exit(main(*sys.argv[1:]))

@@ -55,13 +55,13 @@ def write_chats(path: Path, rows: int, as_array: bool) -> None:
 
 def prepare(model: str, path: str) -> None:
     from shardrun.trainer.config.job_file import load_job
-    from shardrun.trainer.data.prepare import prepare_data
-    from shardrun.trainer.tasks import load_task
+    from shardrun.trainer.data.prepare.splits import prepare_data
+    from shardrun.trainer.tasks import model_spec, row_encoder
 
     job = load_job(model=model, data=path)
-    encoding = load_task(job).encoding()
+    encoder = row_encoder(job, model_spec(job))
     start, cpu_start = time.perf_counter(), sum(os.times()[:4])
-    data = prepare_data(job, encoding)
+    data = prepare_data(job, encoder)
     seconds, cpu_seconds = time.perf_counter() - start, sum(os.times()[:4]) - cpu_start
     print(
         json.dumps({"seconds": seconds, "cpu_seconds": cpu_seconds, "tokens": int(data.train.lengths.sum())})

@@ -23,13 +23,14 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from shardrun.launcher.hardware import detect_hardware
-from shardrun.launcher.plan_only import plan_only
-from shardrun.launcher.run_files import launch_command, write_run_files
-from shardrun.launcher.supervising import ranks_environment
+from shardrun.launcher.planning.dry_run import plan_only
+from shardrun.launcher.runs.generated_files import launch_command, write_run_files
+from shardrun.launcher.runs.restarting import clear_run
+from shardrun.launcher.runs.supervising import ranks_environment
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job_file import load_job
-from shardrun.trainer.config.run_folder import RunFolder
-from shardrun.trainer.fit.memory import outside_allocator_bytes
+from shardrun.trainer.memory.estimate import outside_allocator_bytes
+from shardrun.trainer.run.folder import RunFolder
 
 MEDIAN_ERROR_AT_MOST, UNDER_AT_MOST = 0.05, 0.10
 TASKS = {"bert": "text-classification", "t5": "seq2seq"}
@@ -64,7 +65,7 @@ CALIBRATION = [
     Case("mixtral", 384, 4, 512, "full"),
     Case("bert", 512, 6, 384, "full"),
 ]
-# Qwen2, GPT-2 and T5 are in no calibration run.
+# Only Llama, Mixtral and BERT are in a calibration run.
 HELD_OUT = [
     Case("llama", 768, 6, 256, "full"),
     Case("llama", 768, 6, 2048, "lora"),
@@ -88,6 +89,11 @@ HELD_OUT = [
     Case("bert", 768, 4, 128, "lora"),
     Case("t5", 512, 4, 512, "full"),
     Case("t5", 512, 4, 512, "lora", True),
+    Case("phi3", 512, 12, 1024, "lora", True),
+    Case("qwen3_moe", 512, 6, 768, "lora"),
+    Case("qwen3_moe", 512, 6, 768, "4bit", True),
+    Case("qwen3_5_text", 768, 8, 512, "lora"),
+    Case("qwen3_5_text", 768, 8, 512, "full", True),
 ]
 VOCABULARY = 16000
 
@@ -106,6 +112,11 @@ def save_model(case: Case, folder: Path) -> None:
         sizes |= {"intermediate_size": 4 * width} if case.architecture == "bert" else {}
     else:
         sizes |= {"intermediate_size": 3 * width, "num_key_value_heads": max(1, heads // 2)}
+    if case.architecture == "qwen3_moe":
+        sizes |= {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": width // 2}
+    if case.architecture == "qwen3_5_text":
+        sizes |= {"head_dim": 64, "linear_num_key_heads": heads // 2, "linear_num_value_heads": heads}
+        sizes |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 1}
     config = transformers.AutoConfig.for_model(case.architecture, **sizes, **tokens)
     kind = {"bert": "MaskedLM", "t5": "Seq2SeqLM"}.get(case.architecture, "CausalLM")
@@ -156,6 +167,7 @@ def run_case(case: Case, work: Path, name: str, precision: str) -> tuple[int, in
         "execution.backend": case.backend,
         "execution.processes_per_node": ranks,
         "execution.gradient_checkpointing": case.checkpointing,
+        "execution.context_parallel": 1,
         **METHODS[case.method],
     }
     job, hardware = load_job(None, keys, model=str(model), data=str(data)), detect_hardware()
@@ -170,7 +182,7 @@ def run_case(case: Case, work: Path, name: str, precision: str) -> tuple[int, in
     if done.returncode:
         raise RuntimeError(f"{case} failed: {run.read_status().get('error') or done.stderr[-2000:]}")
     measured = run.events("memory")[-1]["measured"]
-    run.clear()
+    clear_run(run)
     return plan.memory.peak - outside_allocator_bytes(hardware.kind, plan), measured
 
 

@@ -12,7 +12,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from shardrun.trainer.config.run_folder import RunFolder, read_json
+from shardrun.trainer.run.files import read_json
+from shardrun.trainer.run.folder import RunFolder
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
 

@@ -4,25 +4,63 @@ python scripts/profile_step.py MODEL DATA [KEY=VALUE ...]
 """
 
 import argparse
+import json
 import os
+import sys
+import tempfile
+import time
+from contextlib import redirect_stdout
+from pathlib import Path
 
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # As the ranks do, before they import torch.
+from shardrun import launcher
+from shardrun.trainer.config.library_defaults import set_library_defaults
 
-import torch
+# As the ranks do, before they import torch.
+set_library_defaults()
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
-from shardrun.trainer.config.job_file import load_job
-from shardrun.trainer.config.plan import Layout
-from shardrun.trainer.data.facts import data_facts
-from shardrun.trainer.data.feed import Feed
-from shardrun.trainer.data.order import Order
-from shardrun.trainer.data.prepare import prepare_data
-from shardrun.trainer.device_settings import use_device
-from shardrun.trainer.fit.local import plan_for_rank
-from shardrun.trainer.loading import load_backend
-from shardrun.trainer.ranks import Ranks
-from shardrun.trainer.tasks import load_task
+import torch  # noqa: E402
+from torch.optim.optimizer import register_optimizer_step_post_hook  # noqa: E402
 
-SHOWN = 10
+SHOWN = 15
+PROFILED_STEP = 3
+
+
+class StepProfile:
+    """Profiles one step of a run in this process, from the optimizer's update before it to its own."""
+
+    def __init__(self, folder: Path) -> None:
+        self.profiler = torch.profiler.profile()
+        self.seconds = 0.0
+        self._folder, self._began = folder, 0.0
+
+    def finished_steps(self) -> list[dict]:
+        """The `step` events of the run below the folder."""
+        lines = (
+            line for file in self._folder.glob("*/metrics.jsonl") for line in file.read_text().splitlines()
+        )
+        return [event for event in map(json.loads, lines) if event["event"] == "step"]
+
+    def after_update(self, *_: object) -> None:
+        """A step is recorded after its update, and the updates of the trial pass are not recorded at all."""
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        now, step = time.perf_counter(), len(self.finished_steps()) + 1
+        if step == PROFILED_STEP - 1:
+            self.profiler.start()
+            self._began = time.perf_counter()
+        elif step == PROFILED_STEP:
+            self.profiler.stop()
+            self.seconds = now - self._began
+
+    def seconds_by_operation(self) -> dict[str, float]:
+        """On a GPU, a kernel's time counts for the operation that launched it."""
+        on_gpu = torch.cuda.is_available()
+        return {
+            entry.key: (entry.self_device_time_total if on_gpu else entry.self_cpu_time_total) / 1e6
+            for entry in self.profiler.key_averages()
+            if entry.device_type == torch.autograd.DeviceType.CPU
+        }
 
 
 def main() -> None:
@@ -31,32 +69,24 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     arguments = parser.parse_args()
-    job = load_job(None, arguments.overrides, model=arguments.model, data=arguments.data)
-    task, ranks = load_task(job), Ranks()
-    data = prepare_data(job, task.encoding())
-    task.configure(data.label_names)
-    facts = data_facts(job, data)
-    plan = plan_for_rank(task, Layout(backend="single"), facts)
-    use_device(ranks, plan)
-    backend, plan = load_backend(task, plan, ranks, facts.longest)
-    work = Feed(task, backend, data.train, Order(job, data.train), False).work(1, plan.micro_batch_tokens)
-
-    def step() -> None:
-        for batch, _ in work.micro_batches:
-            backend.accumulate(task.loss, batch.inputs, 1 / work.labels, last=True)
-        backend.update(0.0)
-
-    step()  # The first one also creates the optimizer's state.
-    with torch.profiler.profile() as profile:
-        step()
-    on_gpu = ranks.device.type == "cuda"
-    times = {
-        entry.key: entry.self_device_time_total if on_gpu else entry.self_cpu_time_total
-        for entry in profile.key_averages()
-        if entry.device_type == torch.autograd.DeviceType.CPU  # A kernel's time is also its operation's.
-    }
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        profile = StepProfile(Path(folder))
+        register_optimizer_step_post_hook(profile.after_update)
+        overrides = [*arguments.overrides, f"output={folder}/run", f"train.max_steps={PROFILED_STEP}"]
+        try:
+            launcher.train(None, overrides, model=arguments.model, data=arguments.data, debug=True)
+        except launcher.UserError as error:
+            sys.exit(f"error: {error}")
+        tokens = profile.finished_steps()[-1]["tokens"]
+    times = profile.seconds_by_operation()
     total = sum(times.values())
-    print(f"{work.tokens:,} tokens in {len(work.micro_batches)} passes, {total / 1e6:.2f} s in operations\n")
+    if not total:
+        sys.exit(
+            "error: The profiler recorded no time. On a GPU it needs CUPTI, which some containers forbid."
+        )
+    print(
+        f"{tokens:,} tokens in {profile.seconds:.2f} s under the profiler, {total:.2f} s of it in operations.\n"
+    )
     print("| operation | share |\n|---|--:|")
     for name in sorted(times, key=times.__getitem__, reverse=True)[:SHOWN]:
         print(f"| `{name}` | {times[name] / total:.1%} |")

@@ -2,7 +2,8 @@
 
     python scripts/soak.py [--kills 30] [--seed 0]
 
-The victim is a rank, `accelerate launch` or `shardrun train`, and each start has another layout.
+The victim is a rank, `accelerate launch` or `shardrun train`, and each start has another layout. The saves that are
+hit run in the background, beside the next step.
 """
 
 import argparse
@@ -19,7 +20,8 @@ from pathlib import Path
 
 import psutil
 
-from shardrun.trainer.config.run_folder import RunFolder
+from shardrun.trainer.checkpoint.folder import saved_steps
+from shardrun.trainer.run.folder import RunFolder
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.tiny import make_model, write_chats
@@ -48,7 +50,9 @@ def start(folder: Path, name: str, steps: int, backend: str, ranks: int) -> psut
 
 
 def is_saving(run: RunFolder) -> bool:
-    return any(run.checkpoints.glob(".step-*.partial"))
+    """Whether a new checkpoint is being written. An old one has a hidden name too, while it is deleted."""
+    hidden = [int(path.name.removeprefix(".step-")[:6]) for path in run.checkpoints.glob(".step-*.partial*")]
+    return max(hidden, default=0) > max(saved_steps(run), default=0)
 
 
 def wait_until(condition: Callable[[], object], launcher: psutil.Popen, pause_seconds: float = 0.02) -> None:
@@ -88,6 +92,8 @@ def kill_once(run: RunFolder, launcher: psutil.Popen, moment: str, draw: random.
                 break
             freeze(ranks, False)
         wait_until(lambda: launcher.poll() is None, launcher)
+    if moment == "save" and not ((plan := run.read_plan()) and plan.background_saves):
+        raise SystemExit("This machine has too little memory for the saves to run in the background.")
     name, victim = draw.choice(
         [("a rank", draw.choice(ranks))] * 2 + [("shardrun", launcher), ("accelerate", family[1])]
     )

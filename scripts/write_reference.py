@@ -7,10 +7,11 @@ from pathlib import Path
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from shardrun.launcher.job_schema import job_schema
 from shardrun.trainer.config import job as schema
 from shardrun.trainer.config.job_file import dotted_keys
-from shardrun.trainer.config.run_folder import to_json
+from shardrun.trainer.config.job_schema import job_schema
+from shardrun.trainer.config.objective import FrozenModel
+from shardrun.trainer.run.files import to_json
 
 ROOT = Path(__file__).parents[1]
 INTRODUCTION = """\
@@ -48,7 +49,7 @@ def row(key: str, field: FieldInfo) -> str:
     default = field.default
     if field.is_required():
         shown = "required"
-    elif default in (None, "", [], {}):
+    elif default in (None, "", [], {}) or isinstance(default, BaseModel):
         shown = ""
     else:
         shown = f"`{default if isinstance(default, str) else json.dumps(default)}`"
@@ -75,6 +76,7 @@ def reference() -> str:
         table("Top level", [pair for pair in own_keys(schema.Job) if pair[0] not in sections]),
     ]
     lists = ("data.train.", "data.eval.", "data.test.", "eval.hooks.")
+    lists += ("objective.reference.", "objective.teacher.")
     for name in sections:
         inner = [
             pair for pair in keys.items() if pair[0].startswith(f"{name}.") and not pair[0].startswith(lists)
@@ -86,6 +88,8 @@ def reference() -> str:
         table("A source", own_keys(schema.Source), f"{source}\n\nThe roles in `columns` are {roles}.")
     )
     parts.append(table("A hook", own_keys(schema.Hook), "An entry of `eval.hooks`: a name, or these keys."))
+    second = "`objective.teacher` or `objective.reference`: a name, or these keys."
+    parts.append(table("A second model", own_keys(FrozenModel), second))
     return "\n".join(parts)
 
 

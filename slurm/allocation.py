@@ -7,18 +7,20 @@ from dataclasses import dataclass
 
 from shardrun.slurm.commands import output
 
-# Below the ports that the kernel hands out by itself.
+# The rendezvous ports, which lie below the kernel's ephemeral range.
 FIRST_PORT, PORTS = 20000, 10000
 
 
 @dataclass(frozen=True)
 class Allocation:
+    """The nodes that Slurm has granted to a job, as its environment variables describe them."""
+
     job_id: str
     nodes: int
     node_list: str
     cores_per_node: int
     on_a_node: bool
-    """False in the shell that `salloc` leaves on a login node."""
+    """Whether this process runs on one of the nodes. False in the shell that `salloc` leaves on a login node."""
     copies: int = 1
     """How many tasks of an `srun` run this same command."""
 
@@ -28,15 +30,19 @@ class Allocation:
 
     @property
     def port(self) -> int:
+        """The rendezvous port. It follows from the job id, so that jobs which share a node seldom collide."""
         return FIRST_PORT + int(self.job_id) % PORTS
 
     def main_address(self) -> str:
-        """A node's name need not resolve."""
+        """Ask Slurm for the first node's address, since the node's name may not resolve."""
         first = output("scontrol", "show", "hostnames", self.node_list).split()[0]
         return output("sinfo", "--all", "--noheader", "--Node", f"--nodes={first}", "-o", "%o").split()[0]
 
     def srun(self, nodes: int | None = None) -> list[str]:
-        """Runs one task on each of the first nodes, with all of that node's share."""
+        """Return an `srun` prefix that runs one task on each of the first `nodes` nodes, by default on all.
+
+        Each task gets all the cores that the job has on a node.
+        """
         count = nodes or self.nodes
         return [
             "srun",
@@ -53,6 +59,7 @@ class Allocation:
 
 
 def current_allocation(environ: Mapping[str, str] = os.environ) -> Allocation | None:
+    """Read the allocation from Slurm's environment variables. Returns None outside a job."""
     if not environ.get("SLURM_JOB_ID") or "SLURM_JOB_NODELIST" not in environ:
         return None
     # Such as `72(x2),36`.

@@ -10,10 +10,11 @@ _TIMEOUT_SECONDS = 120
 
 
 class SlurmError(UserError):
-    """A command is missing, or Slurm turned it down."""
+    """A Slurm command is missing, timed out or failed."""
 
 
 def call(*command: str, environment: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    """Run a Slurm command with its output captured. Raises `SlurmError` with Slurm's message if it fails."""
     if shutil.which(command[0]) is None:
         raise SlurmError(f"{command[0]} is not on PATH. Run this on a Slurm cluster's login node.")
     try:
@@ -39,4 +40,5 @@ def call(*command: str, environment: Mapping[str, str] | None = None) -> subproc
 
 
 def output(*command: str) -> str:
+    """Run a Slurm command as `call` does, and return its standard output."""
     return call(*command).stdout

@@ -26,6 +26,8 @@ _EXPLANATIONS = {
 
 
 class JobState(NamedTuple):
+    """A job's state as Slurm names it, such as PENDING, with Slurm's reason."""
+
     state: str
     reason: str = ""
     start: str = ""
@@ -41,6 +43,7 @@ class JobState(NamedTuple):
 
     @property
     def why_waiting(self) -> str:
+        """Slurm's reason for the wait, with an explanation and the expected start where they are known."""
         reason = self.reason if self.reason not in ("", "None") else self.state.capitalize()
         meaning = next((text for start, text in _EXPLANATIONS.items() if reason.startswith(start)), None)
         expected = f"; expected to start at {self.start}" if self.start[:1].isdigit() else ""
@@ -48,7 +51,11 @@ class JobState(NamedTuple):
 
 
 def _environment_for(options: Collection[str]) -> dict[str, str]:
-    """Variables win over a script's options, and those of an enclosing job would leak into the new one."""
+    """Return the environment for `sbatch`, without the variables that would interfere with the script.
+
+    `SBATCH_*` variables override the script's options, and an enclosing job's `SLURM_*` would leak into the new
+    job.
+    """
     renamed = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
     overriding = {"SBATCH_" + renamed.get(option, option.upper().replace("-", "_")) for option in options}
     kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_ACCOUNT")
@@ -60,17 +67,18 @@ def _environment_for(options: Collection[str]) -> dict[str, str]:
 
 
 def check_script(script: Path, options: Collection[str]) -> None:
-    """Raises Slurm's own objection, and queues nothing."""
+    """Have Slurm validate the script without queueing it. Raises `SlurmError` with Slurm's objection."""
     call("sbatch", "--test-only", str(script), environment=_environment_for(options))
 
 
-def submit_script(script: Path, options: Collection[str]) -> str:
-    done = call("sbatch", "--parsable", str(script), environment=_environment_for(options))
+def submit_script(script: Path, options: Collection[str], *arguments: str) -> str:
+    """Queue the script and return its job id. `options` names the `#SBATCH` options that it sets."""
+    done = call("sbatch", "--parsable", str(script), *arguments, environment=_environment_for(options))
     return done.stdout.split()[-1].partition(";")[0]
 
 
 def job_state(job_id: str) -> JobState | None:
-    """None for a job that Slurm has forgotten. Raises `SlurmError` when Slurm cannot be asked."""
+    """Look a job up, or return None if Slurm has forgotten it. Raises `SlurmError` if Slurm cannot be reached."""
     try:
         lines = output(
             "squeue", "--noheader", "--states=all", f"--jobs={job_id}", "-o", "%T|%r|%S"
@@ -81,10 +89,17 @@ def job_state(job_id: str) -> JobState | None:
         lines = []
     if lines:
         return JobState(*lines[0].split("|")[:3])
-    with suppress(SlurmError):  # Not every cluster keeps accounts.
+    with suppress(SlurmError):  # Not every cluster has job accounting.
         for line in output("sacct", "-nPX", f"--jobs={job_id}", "--format=State").splitlines()[-1:]:
             return JobState(line.split()[0])
     return None
+
+
+def end_time(job_id: str) -> int | None:
+    """When a running job reaches its time limit, in Unix time, or None if it has none."""
+    command = ("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "-o", "%e")
+    end = call(*command, environment={**os.environ, "SLURM_TIME_FORMAT": "%s"}).stdout.strip()
+    return int(end) if end.isdigit() else None
 
 
 def cancel_job(job_id: str) -> None:

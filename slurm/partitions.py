@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardrun.slurm.commands import output
 from shardrun.slurm.quantities import parse_time
@@ -13,19 +13,23 @@ SINFO_FORMAT = "%N|%P|%c|%m|%G|%f|%l|%t"
 
 
 @dataclass(frozen=True)
-class Node:
+class ComputeNode:
+    """A compute node. Its cores and memory are those that jobs can have."""
+
     name: str
     cores: int
     memory_mib: int
     gpus: dict[str, int]
-    """Counts by type. GPUs that the cluster gives no type are under the empty name."""
+    """The number of GPUs of each type. GPUs without a type are under the empty string."""
     features: frozenset[str]
 
 
 @dataclass(frozen=True)
 class Partition:
+    """A partition's nodes, and its limits on one job. None is no limit."""
+
     name: str
-    nodes: list[Node]
+    nodes: list[ComputeNode]
     max_seconds: int | None = None
     min_nodes: int = 1
     max_nodes: int | None = None
@@ -36,6 +40,7 @@ class Partition:
 
 
 def parse_gres(text: str) -> dict[str, int]:
+    """Count the GPUs of each type in a GRES string such as `gpu:a100:4(S:0-1)`."""
     gpus: Counter[str] = Counter()
     for entry in re.sub(r"\([^)]*\)", "", text).split(","):
         name, *parts = (part for part in entry.strip().split(":") if part != "no_consume")
@@ -45,28 +50,57 @@ def parse_gres(text: str) -> dict[str, int]:
     return dict(+gpus)
 
 
-def parse_sinfo(text: str) -> tuple[dict[str, list[Node]], str | None]:
-    """Each partition's nodes, and the default partition."""
-    partitions: dict[str, list[Node]] = {}
+def parse_sinfo(text: str) -> tuple[dict[str, list[ComputeNode]], str | None]:
+    """Parse `sinfo` output in `SINFO_FORMAT` into each partition's nodes and the default partition's name."""
+    partitions: dict[str, list[ComputeNode]] = {}
     default = None
     for line in text.splitlines():
         name, partition, cores, memory, gres, features, *_ = line.split("|")
         if partition.endswith("*"):
             default = partition = partition[:-1]
         listed = frozenset(features.split(",")) - {"(null)", ""}
-        node = Node(name, int(cores.rstrip("+")), int(memory.rstrip("+")), parse_gres(gres), listed)
+        node = ComputeNode(name, int(cores.rstrip("+")), int(memory.rstrip("+")), parse_gres(gres), listed)
         partitions.setdefault(partition, []).append(node)
     return partitions, default
 
 
+def _fields(line: str) -> dict[str, str]:
+    """Parse one line of `scontrol --oneliner show`.
+
+    A key's first occurrence wins, since free text, such as a node's Reason, follows the real keys.
+    """
+    return dict(reversed(re.findall(r"(\w+)=(\S*)", line)))
+
+
+def without_reserved(nodes: list[ComputeNode], shown: str) -> list[ComputeNode]:
+    """Subtract the cores and memory that a site reserves for the system, which `sinfo` counts in.
+
+    `shown` is the output of `scontrol --oneliner show node`.
+    """
+    details = {fields.get("NodeName"): fields for fields in map(_fields, shown.splitlines())}
+
+    def usable(node: ComputeNode) -> ComputeNode:
+        numbers = {key: int(value) for key, value in details.get(node.name, {}).items() if value.isdigit()}
+        # Slurm before 22.05 has no CPUEfctv.
+        reserved = numbers.get("CoreSpecCount", 0) * numbers.get("ThreadsPerCore", 1)
+        cores = numbers.get("CPUEfctv") or node.cores - reserved
+        return replace(node, cores=cores, memory_mib=node.memory_mib - numbers.get("MemSpecLimit", 0))
+
+    return [usable(node) for node in nodes]
+
+
 def satisfies(features: frozenset[str], constraint: str | None) -> bool:
-    """Understands `a&b` and `a|b`. Any other expression is left for Slurm to judge."""
+    """Return whether a node's features meet a `--constraint` of the form `a&b` or `a|b`.
+
+    Any other expression counts as met, and is left for Slurm to judge.
+    """
     if not constraint or re.search(r"[\[\]()*]", constraint) or {"&", "|"} <= set(constraint):
         return True
     return any(set(re.split("[&,]", option)) <= features for option in constraint.split("|"))
 
 
 def read_partition(name: str | None) -> Partition:
+    """Ask Slurm for a partition's nodes and limits. Without a name, it is the cluster's default partition."""
     partitions, default = parse_sinfo(output("sinfo", "--all", "--noheader", "--Node", "-o", SINFO_FORMAT))
     chosen = name or default
     if chosen is None or chosen not in partitions:
@@ -77,14 +111,14 @@ def read_partition(name: str | None) -> Partition:
             f"This cluster {problem}.{hint} Set slurm.partition to one of: {', '.join(partitions)}."
         )
     shown = output("scontrol", "--all", "--oneliner", "show", "partition", chosen)
-    fields = dict(re.findall(r"(\w+)=(\S*)", shown))
+    fields = _fields(shown)
 
     def limit(key: str) -> int | None:
         return int(fields[key]) or None if fields.get(key, "").isdigit() else None
 
     return Partition(
         name=chosen,
-        nodes=partitions[chosen],
+        nodes=without_reserved(partitions[chosen], output("scontrol", "--all", "--oneliner", "show", "node")),
         max_seconds=parse_time(fields["MaxTime"]),
         min_nodes=limit("MinNodes") or 1,
         max_nodes=limit("MaxNodes"),

@@ -10,7 +10,10 @@ _MEMORY = re.compile(r"(\d+)([kmgt]?)b?", re.IGNORECASE)
 
 
 def parse_time(text: str) -> int | None:
-    """Seconds, or None for no limit. As in Slurm, `30` is minutes and `4:00` is minutes and seconds."""
+    """Parse a time limit into seconds, or None for no limit.
+
+    As in Slurm, `30` is minutes and `4:00` is minutes and seconds. A duration such as `4h` works too.
+    """
     if text.lower() in ("infinite", "unlimited", "0"):
         return None
     match = _CLOCK.fullmatch(text)
@@ -29,6 +32,7 @@ def format_time(seconds: int) -> str:
 
 
 def parse_memory_mib(text: str) -> int:
+    """Parse a size such as `64G` into MiB. As in Slurm, a bare number is MiB."""
     match = _MEMORY.fullmatch(text)
     if match is None:
         raise ValueError(f"{text!r} is not a size; write it like 64G")

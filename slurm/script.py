@@ -1,4 +1,4 @@
-"""`job.sbatch`, as a pure function of what it should ask for and run."""
+"""Rendering `job.sbatch`, as a pure function of what it should request and run."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,21 +13,28 @@ from shardrun.trainer.config.errors import UserError
 
 Options = Mapping[str, str | bool]
 
+END_VARIABLE = "SHARDRUN_JOB_END"
+"""Set by `job.sbatch`: the time limit of this allocation, in Unix time."""
+
 _SECRET_NAME = r"\w*(?:TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)"
 _SECRET_ASSIGNMENT = re.compile(rf"\b({_SECRET_NAME})=[\"']?[\w+-]")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 
 
-class Next(IntEnum):
-    """The exit statuses by which the last step of a start tells the script to go on."""
+class ScriptAction(IntEnum):
+    """The exit statuses by which `slurm_steps end` tells the batch script what to do next."""
 
     REQUEUE = 75
     AGAIN = 76
+    """Start the ranks again in the same allocation, on a new plan."""
 
 
 @dataclass(frozen=True)
-class Script:
+class BatchScript:
+    """Everything that `render` needs to write `job.sbatch`."""
+
     run: str
+    """The run folder."""
     options: Options
     """`#SBATCH` options by their long names. True is a flag."""
     python: str
@@ -37,11 +44,13 @@ class Script:
     container: str | None = None
     mounts: Sequence[str] = ()
     gpu_flag: str | None = None
-    """Apptainer's, such as `--nv`."""
+    """The flag that gives an Apptainer container the GPUs, such as `--nv`."""
+    own_clock: tuple[str, int] | None = None
+    """Lets the job time its own stop: the variable that tells it of its time limit, and the seconds of `--signal`."""
 
 
 def _quote(value: str) -> str:
-    """Not `shlex.quote`: shellcheck takes its `$` in single quotes, and its nested quotes, for mistakes."""
+    """Quote a value for bash. `shlex.quote` would do, but shellcheck flags its nested quotes and its quoted `$`."""
     if re.fullmatch(r"[\w@%+=:./-]+", value, re.ASCII):
         return value
     if re.search(r"""["'\\$`]""", value):
@@ -64,14 +73,17 @@ def _directive(name: str, value: str | bool) -> str:
 
 
 def log_pattern(path: str) -> str:
-    """`--output` expands `%`, and has no way to write a backslash."""
+    """Escape a path for `--output`, which expands `%`. Raises `UserError` for a path that it cannot express."""
     if "\\" in path or not path.isprintable():
         raise UserError(f"Slurm cannot log to {path!r}: it has a backslash or a line break. Change `output`.")
     return path.replace("%", "%%")
 
 
 def refuse_secrets(text: str, environ: Mapping[str, str]) -> None:
-    """A job's script can be read by administrators, and on many clusters by everyone."""
+    """Raise `UserError` if the text holds a token or a password.
+
+    A job's script can be read by administrators, and on many clusters by everyone.
+    """
     names = [
         name
         for name, value in environ.items()
@@ -85,8 +97,8 @@ def refuse_secrets(text: str, environ: Mapping[str, str]) -> None:
         )
 
 
-def _container_words(script: Script) -> tuple[list[str], list[str]]:
-    """The command that runs Python, and the options for Pyxis."""
+def _container_command(script: BatchScript) -> tuple[list[str], list[str]]:
+    """Return the command that runs Python, inside Apptainer if need be, and the `srun` options for Pyxis."""
     if script.container is None:
         return [script.python], []
     for path in script.mounts:
@@ -111,17 +123,36 @@ def _container_words(script: Script) -> tuple[list[str], list[str]]:
     return ["python3"], [f"--container-{key}={value}" for key, value in values.items()]
 
 
-def render(script: Script) -> str:
+def _rendered(template: str, options: Options, **values: object) -> str:
     jinja = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     jinja.filters["quote"] = _quote
-    program, pyxis = _container_words(script)
-    return jinja.from_string(files("shardrun.slurm").joinpath("job.sbatch.jinja").read_text()).render(
+    directives = [_directive(name, value) for name, value in options.items() if value is not False]
+    source = files("shardrun.slurm").joinpath(template).read_text()
+    return jinja.from_string(source).render(directives=directives, **values)
+
+
+def render(script: BatchScript) -> str:
+    """Return the text of `job.sbatch`."""
+    program, pyxis = _container_command(script)
+    return _rendered(
+        "job.sbatch.jinja",
+        script.options,
         script=script,
-        directives=[_directive(name, value) for name, value in script.options.items() if value is not False],
         program=program,
         pyxis=pyxis,
         first_port=FIRST_PORT,
         ports=PORTS,
-        again=int(Next.AGAIN),
-        requeue=int(Next.REQUEUE),
+        end_variable=END_VARIABLE,
+        again=int(ScriptAction.AGAIN),
+        requeue=int(ScriptAction.REQUEUE),
     )
+
+
+def render_command(options: Options, setup: Sequence[str], command: Sequence[str]) -> str:
+    """Return a batch script that runs the `setup` lines and then one command."""
+    return _rendered("command.sbatch.jinja", options, setup=setup, command=command)
+
+
+def option_names(text: str) -> list[str]:
+    """Return the long names of the `#SBATCH` options in a script."""
+    return re.findall(r"(?m)^#SBATCH --([\w-]+)", text)

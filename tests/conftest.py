@@ -1,6 +1,7 @@
 """Fixtures that the whole suite shares."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -42,3 +43,11 @@ def test_data():
 def chats(tmp_path_factory):
     """Eleven uneven chats: in batches of five, an epoch ends on a batch of one."""
     return write_chats(tmp_path_factory.mktemp("chats") / "chats.jsonl", rows=11)
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """Gives the folder of one of `support.families.FAMILIES`, by its `model_type`."""
+    from support.families import make_family
+
+    return cache(lambda model_type: make_family(tmp_path_factory.mktemp(model_type), model_type))

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from shardrun.launcher.hardware import load_hardware
-from shardrun.launcher.plan_only import plan_only
+from shardrun.launcher.planning.dry_run import plan_only
 from shardrun.trainer.config.job_file import load_job
 from support.tiny import make_model
 
@@ -16,6 +16,7 @@ SMALL = {
     "text-classification": "distilbert",
     "token-classification": "bert",
     "question-answering": "distilbert",
+    **dict.fromkeys(("dpo", "kto", "orpo", "simpo", "own-objective", "reward-model", "distill"), "llama"),
 }
 LARGE = {
     "qlora-8b": ("llama-3.1-8b", "a10g", 1),
@@ -33,6 +34,7 @@ def test_every_example_is_planned_here_and_listed():
 @pytest.mark.parametrize("name", SMALL)
 def test_a_small_example_reads_its_data_and_fits(name, tmp_path):
     job = load_job(EXAMPLES / f"{name}.yaml", model=str(make_model(tmp_path, SMALL[name], weights=False)))
+    job = job.updated({"objective.teacher": job.model.name} if job.objective.teacher else {})
     plan = plan_only(job, load_hardware("t4"))
     assert plan.fits
     assert plan.total_steps >= 4 * job.train.epochs

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from shardrun import launcher
-from shardrun.trainer.config.run_folder import RunFolder
+from shardrun.trainer.run.folder import RunFolder
 from support.runs import assert_same_curve, curve, tiny_job
 from support.tiny import make_model
 

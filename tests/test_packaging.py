@@ -21,15 +21,17 @@ FOLDERS = ("launcher", "trainer", "ds_configs", "slurm")
 USE = """
 import json, sys
 from shardrun.launcher.cli import app
-from shardrun.slurm.script import Script, render
+from shardrun.slurm.script import BatchScript, render
 
 def shardrun(*words):
     assert not app([*words, "--model", sys.argv[1], "--data", sys.argv[2]], standalone_mode=False)
 
 shardrun("plan", "execution.backend=zero2", "--hardware", "8xa100-80gb", "--out", "zero")
 shardrun("train", "--debug", "output=run", "train.max_steps=2", "data.eval_size=0")
+shardrun("sweep", "output=sweep", "lora.r=[2]", "train.max_steps=1", "data.eval_size=2")
+app(["export", "sweep/run-1", "--merge", "--out", "merged"], standalone_mode=False)
 app(["report", "run-debug", "--out", "page.html"], standalone_mode=False)
-script = Script(
+script = BatchScript(
     run="/runs/zero", options={"nodes": "2"}, python=sys.executable, workdir="/", setup=[], environment={},
     mounts=[], gpu_flag=None,
 )
@@ -105,6 +107,19 @@ def test_the_wheel_is_whole_and_works_outside_the_checkout(tmp_path, tiny_llama,
     imported = json.loads((work / "imported.json").read_text())
     assert {Path(file).relative_to(site / "shardrun").parts[0] for file in imported} == set(FOLDERS)
     assert (work / "run-debug/final/adapter_model.safetensors").is_file()
+    assert (work / "merged/model.safetensors").is_file()
     assert "Training loss" in (work / "page.html").read_text()
     assert json.loads((work / "zero/deepspeed.json").read_text())["zero_optimization"]["stage"] == 2
     assert "\n#SBATCH --nodes=2\n" in (work / "job.sbatch").read_text()
+
+
+def test_training_from_jsonl_needs_no_reader_of_other_formats(tmp_path, tiny_llama, chats):
+    program = (
+        "import sys; sys.modules.update(dict.fromkeys(['datasets', 'openpyxl', 'nltk', 'pyarrow']))\n"
+        "from shardrun.launcher import train\n"
+        "keys = {'output': 'run', 'train.max_steps': 1, 'data.eval_size': 2}\n"
+        "print(train(None, keys, model=sys.argv[1], data=sys.argv[2], debug=True)['state'])"
+    )
+    assert (
+        run(sys.executable, "-c", program, tiny_llama, chats, cwd=tmp_path).stdout.split()[-1] == "finished"
+    )

@@ -9,27 +9,29 @@ from typer.testing import CliRunner
 
 from shardrun import launcher
 from shardrun.launcher.cli import app
+from shardrun.launcher.runs.restarting import clear_run
 from shardrun.trainer.checkpoint import folder as checkpoints
-from shardrun.trainer.config import run_folder
+from shardrun.trainer.checkpoint.base_model import fingerprint
+from shardrun.trainer.checkpoint.integrity import verify
 from shardrun.trainer.config.job_file import load_job
-from shardrun.trainer.config.run_folder import RunFolder
+from shardrun.trainer.config.model_files import find_model
+from shardrun.trainer.run import folder as run_folder
+from shardrun.trainer.run.folder import RunFolder
+from support.commands import contents, flip_bit
 from support.runs import curve, launch
+from support.stored import copy_of_stored
 
-STORED = Path(__file__).parent / "stored"
 NEWEST = max(checkpoints.FORMAT_VERSION, run_folder.FORMAT_VERSION)
 
 
-@pytest.fixture(params=range(1, NEWEST + 1))
+@pytest.fixture(params=[*(f"format-{version}" for version in range(1, NEWEST + 1)), "format-1-checksums"])
 def stored(request, tmp_path):
     """A model, its data, a run that was stopped at step 2, and the curve of the same job left to finish."""
-    folder = shutil.copytree(STORED / f"format-{request.param}", tmp_path / "stored")
-    for file in (*folder.rglob("*.json*"), *folder.rglob("*.yaml")):
-        file.write_bytes(file.read_bytes().replace(b"/STORED", bytes(folder)))
-    return folder
+    return copy_of_stored(request.param, tmp_path)
 
 
 def test_it_resumes_to_the_curve_that_it_would_have_had(stored):
-    run = launch(RunFolder.open(stored / "run").read_job(), "ddp", 2)
+    run = launch(RunFolder.open(stored / "run").read_job().updated({"execution.backend": "auto"}), "ddp", 2)
     assert [start["step"] for start in run.events("start")] == [0, 2]
     for key, expected in json.loads((stored / "unbroken.json").read_text()).items():
         assert curve(run, key) == pytest.approx(expected, rel=1e-4), key
@@ -38,11 +40,38 @@ def test_it_resumes_to_the_curve_that_it_would_have_had(stored):
 def test_it_is_shown_reported_and_exported(stored):
     run = RunFolder.open(stored / "run")
     status = launcher.status(run.path)
-    assert (status["state"], status["step"], run.read_plan().backend) == ("stopped", 2, "single")
+    backend = "single" if checkpoints.read_state(checkpoints.latest_checkpoint(run)).format == 1 else "fsdp"
+    assert (status["state"], status["step"], run.read_plan().backend) == ("stopped", 2, backend)
     for words in (["report", str(run.path)], ["export", str(run.path), "--merge"]):
         assert CliRunner().invoke(app, words, catch_exceptions=False).exit_code == 0
     assert "Training loss" in (run.path / "report.html").read_text()
     assert (run.path / "exports/step-000002-merged/model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_moe", "gemma3"])
+def test_a_run_keeps_the_names_the_adapters_and_the_quantization_that_it_began_with(tmp_path, model_type):
+    """Those have changed for multimodal checkpoints and for mixtures."""
+    folder = copy_of_stored("format-1-families", tmp_path) / model_type
+    job = RunFolder.open(folder / "run").read_job()
+    launch(job, stop_at=2)
+    run = launch(job)
+    for key, expected in json.loads((folder / "unbroken.json").read_text()).items():
+        assert curve(run, key) == pytest.approx(expected, rel=1e-4), key
+    assert json.loads((run.final / "training_config.json").read_text())["model"]["legacy"]
+
+
+@pytest.mark.parametrize("name", ["format-1-checksums", "format-2"])
+def test_its_checksums_and_its_record_still_hold(tmp_path, name):
+    folder = copy_of_stored(name, tmp_path)
+    run = RunFolder.open(folder / "run")
+    checkpoint = checkpoints.checkpoint_path(run, 2)
+    assert verify(checkpoint).base_model == fingerprint(find_model(run.read_job().model)) != {}
+    damaged = shutil.copytree(checkpoint, tmp_path / "damaged")
+    flip_bit(damaged / "part-0000-0000.safetensors")
+    with pytest.raises(checkpoints.DamagedCheckpoint, match="fails its checksum"):
+        verify(damaged)
+    clear_run(run)
+    assert [name for name in contents(run.path) if not name.startswith(".")] == []
 
 
 def test_a_job_without_an_output_keeps_its_folder():

@@ -1,1 +1,1 @@
-"""What runs on each rank."""
+"""The trainer: the code that runs in each rank's process. Start reading at `engine`."""

@@ -5,13 +5,15 @@ import gc
 import logging
 import os
 import sys
+from contextlib import suppress
 
 from shardrun.trainer.config.errors import Exit, UserError
 from shardrun.trainer.config.job_file import load_job
-from shardrun.trainer.config.run_folder import RunFolder
-from shardrun.trainer.library_defaults import set_library_defaults
-from shardrun.trainer.logs import capture_output, logging_to
-from shardrun.trainer.stopping import StopRequest
+from shardrun.trainer.config.library_defaults import exit_quickly, set_library_defaults
+from shardrun.trainer.run.disk import writing_to
+from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.logs import capture_output, logging_to
+from shardrun.trainer.run.stopping import StopRequest
 
 
 def main() -> int:
@@ -19,28 +21,32 @@ def main() -> int:
     parser.add_argument("job")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--stop-at-step", type=int)
+    parser.add_argument("--score-at-stop", action="store_true", help="record a `mark` event at that step")
     arguments = parser.parse_intermixed_args()
     rank, errors = int(os.environ.get("RANK", 0)), sys.stderr
     try:
         job = load_job(arguments.job, arguments.overrides)
         run = RunFolder.of(job)
-        run.check_is_ours()
-        stop = StopRequest(run, arguments.stop_at_step)
+        stop = StopRequest(run, arguments.stop_at_step, arguments.score_at_stop)
         stop.listen()
-        screen, errors = capture_output(run.rank_log(rank))
+        with writing_to(run.path, "Free some space, or set another `output`."):
+            run.check_is_ours()
+            screen, errors = capture_output(run.rank_log(rank))
+        with suppress(OSError):  # A closed terminal is no reason to lose a run.
+            print("Importing the libraries\n" * (rank == 0), end="", file=screen, flush=True)
         set_library_defaults()
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         # torch then puts large CPU tensors on huge pages, which takes most of a step's page faults away.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         # The libraries create millions of lasting objects, which the collector would scan again and again.
-        # The session turns it back on once they are imported.
+        # `engine.setup.set_up` turns it back on once they are imported.
         gc.disable()
-        from shardrun.trainer.rank import run_rank
+        from shardrun.trainer.engine.rank import run_rank
 
         with logging_to(logging.StreamHandler(), level=logging.INFO):
             run_rank(job, stop, screen, errors)
     except UserError as error:
-        if rank == 0:
+        if int(os.environ.get("LOCAL_RANK", 0)) == 0:  # Once on each node.
             print(f"error: {error}", file=errors)
         return Exit.REFUSED
     # Accelerate takes any other status for a crash. status.json tells stopped from finished.
@@ -48,4 +54,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    exit_quickly()
     sys.exit(main())

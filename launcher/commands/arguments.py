@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,20 +28,22 @@ RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder
 
 
 def split_words(words: list[str] | None) -> tuple[str | None, list[str]]:
-    """The job file, if one is given, and the overrides."""
+    """Split the positional arguments into the job file, if one is given, and the overrides."""
     words = words or []
-    if words and ("=" not in words[0] or Path(words[0]).is_file()):
+    # Unlike `Path.is_file`, this says no for an override that is too long to be a file's name.
+    if words and ("=" not in words[0] or os.path.isfile(words[0])):  # noqa: PTH113
         return words[0], words[1:]
     return None, words
 
 
 def job_from(words: list[str] | None, model: str | None, data: str | None) -> Job:
+    """Load the job that a command's positional arguments, --model and --data describe."""
     from shardrun.trainer.config.job_file import load_job
 
     return load_job(*split_words(words), model=model, data=data)
 
 
 def print_json(values: Any) -> None:
-    from shardrun.trainer.config.run_folder import to_json
+    from shardrun.trainer.run.files import to_json
 
     print(to_json(values, indent=2))

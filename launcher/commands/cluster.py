@@ -38,9 +38,9 @@ def submit_command(
     shardrun submit job.yaml slurm.partition=gpu
     shardrun submit job.yaml slurm.partition=gpu slurm.gpus=16 slurm.account=lab --dry-run
     """
+    from shardrun.launcher.cluster.submitting import submit
     from shardrun.launcher.hardware import load_hardware
-    from shardrun.launcher.plan_only import load_job_for_plan
-    from shardrun.launcher.submitting import submit
+    from shardrun.launcher.planning.dry_run import load_job_for_plan
 
     job = load_job_for_plan(*split_words(words), model, data) if dry_run else job_from(words, model, data)
     named = load_hardware(hardware) if hardware else None

@@ -14,6 +14,7 @@ from shardrun.launcher.commands.arguments import (
     job_from,
     print_json,
 )
+from shardrun.trainer.run.progress import activity
 
 
 def data_command(
@@ -29,12 +30,12 @@ def data_command(
     shardrun data --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl
     shardrun data job.yaml data.max_length=512 --rows 10
     """
-    from shardrun.launcher.data_display import print_data
-    from shardrun.launcher.data_inspection import inspect_data
-
     job = job_from(words, model, data)
     # Some libraries log to standard output as they are imported.
-    with redirect_stdout(sys.stderr):
+    with activity("Preparing the data"), redirect_stdout(sys.stderr):
+        from shardrun.launcher.diagnostics.data_display import print_data
+        from shardrun.launcher.diagnostics.data_inspection import inspect_data
+
         found = inspect_data(job, rows)
     if as_json:
         print_json(found)

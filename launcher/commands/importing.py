@@ -20,6 +20,12 @@ def import_command(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the job here. Absent: print it.")
     ] = None,
+    trainer: Annotated[
+        str | None,
+        typer.Option(
+            help="For a TRL file: sft, dpo, kto, orpo, cpo, reward or gkd. Absent: told from its keys."
+        ),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Make a job from an axolotl, LLaMA-Factory or TRL file.
@@ -29,7 +35,7 @@ def import_command(
     """
     from shardrun.launcher.importing.conversion import account_text, as_values, convert, job_text, write_job
 
-    translation = convert(file, gpus, example_tokens, out)
+    translation = convert(file, gpus, example_tokens, out, trainer)
     if out:
         write_job(translation, out)
     if as_json:

@@ -1,6 +1,5 @@
-"""The commands that look before a run starts: `plan`, `hardware` and `doctor`."""
+"""The commands for before a run: `plan`, `hardware` and `doctor`."""
 
-import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +14,8 @@ from shardrun.launcher.commands.arguments import (
     print_json,
     split_words,
 )
-from shardrun.trainer.config.errors import Exit
+from shardrun.trainer.config.errors import Exit, UserError
+from shardrun.trainer.run.progress import activity
 
 HardwareOption = Annotated[
     str | None,
@@ -46,13 +46,14 @@ def plan_command(
     shardrun plan --model Qwen/Qwen2.5-7B --hardware 8xa100-80gb lora=false
     """
     from shardrun.launcher.hardware import detect_hardware, load_hardware
-    from shardrun.launcher.plan_only import load_job_for_plan, plan_only, write_plan_files
+    from shardrun.launcher.planning.dry_run import load_job_for_plan, plan_only
+    from shardrun.launcher.runs.plan_files import write_plan_files
 
     job = load_job_for_plan(*split_words(words), model=model, data=data)
-    plan = plan_only(job, load_hardware(hardware) if hardware else detect_hardware(), read_data)
-    gc.freeze()  # Spares the exit a scan of all that the libraries created.
+    with activity("Planning"):
+        plan = plan_only(job, load_hardware(hardware) if hardware else detect_hardware(), read_data)
 
-    from shardrun.launcher.planning import print_plan, require_fit
+    from shardrun.launcher.planning.planner import print_plan, require_fit
 
     if as_json:
         print_json(plan.model_dump(mode="json"))
@@ -81,11 +82,11 @@ def hardware_command(
     shardrun hardware --out node.json
     shardrun hardware --partition gpu
     """
-    from shardrun.launcher.hardware import detect_hardware, load_hardware
+    from shardrun.launcher.hardware import load_hardware
     from shardrun.launcher.hardware.catalogue import basic_entries
     from shardrun.launcher.hardware.profile import describe_hardware, list_hardware
-    from shardrun.trainer.config.errors import UserError
-    from shardrun.trainer.config.run_folder import write_json
+    from shardrun.launcher.hardware.remembered import profile_this_machine
+    from shardrun.trainer.run.files import write_json
 
     if list_names and as_json:
         return print_json([entry.model_dump(mode="json") for entry in basic_entries()])
@@ -96,7 +97,7 @@ def hardware_command(
 
         profile = partition_hardware(partition)
     else:
-        profile = load_hardware(name) if name else detect_hardware(try_imports=True)
+        profile = load_hardware(name) if name else profile_this_machine()
     if out:
         try:
             write_json(out, profile.model_dump(mode="json"))
@@ -108,7 +109,16 @@ def hardware_command(
 def doctor_command(
     processes: Annotated[
         int | None,
-        typer.Option(min=1, help="Ranks on each node for the all-reduce. Absent: one a GPU, or 2."),
+        typer.Option(min=1, help="Ranks on each node. Absent: one per GPU, or 2 on a CPU."),
+    ] = None,
+    train: Annotated[
+        bool,
+        typer.Option(
+            "--train", help="Train tiny models through each backend and kernel, against a plain loop."
+        ),
+    ] = False,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="With --train: just this run. May be repeated.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -116,12 +126,16 @@ def doctor_command(
 
     \b
     shardrun doctor
+    shardrun doctor --train
     salloc --nodes 2 --gres gpu:8 shardrun doctor
     """
-    from shardrun.launcher.doctor import describe_finding, examine
+    from shardrun.launcher.diagnostics.doctor import describe_finding, examine
+    from shardrun.launcher.diagnostics.training_check import check_training
 
+    if only and not train:
+        raise UserError("--only chooses among the runs of --train. Add --train.")
     findings = []
-    for finding in examine(processes):
+    for finding in check_training(processes, only or ()) if train else examine(processes):
         findings.append(finding)
         if not as_json:
             print(describe_finding(finding), flush=True)

@@ -10,7 +10,9 @@ from shardrun.trainer.config.errors import UserError
 
 
 def report_command(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run's folder, or several.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="One run's folder, several, or a sweep's.")
+    ],
     out: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Absent: RUN/report.html, or ./report.html for several runs."),
@@ -21,26 +23,42 @@ def report_command(
 
     \b
     shardrun report runs/first
-    shardrun report runs/lr-* --out sweep.html
+    shardrun report runs/first runs/second --out both.html
     """
-    from shardrun.launcher.watching import current_status
-    from shardrun.trainer.config.run_folder import RunFolder, write_text
-    from shardrun.trainer.report.page import render_report
-    from shardrun.trainer.report.summary import comparison, summarize
-    from shardrun.trainer.report.table import comparison_table
+    from shardrun.launcher.runs.status import current_status
+    from shardrun.launcher.sweeps.folder import SweepFolder
+    from shardrun.trainer.config.text_table import visible
+    from shardrun.trainer.reporting.page import render_report
+    from shardrun.trainer.reporting.summary import comparison, summarize
+    from shardrun.trainer.reporting.table import comparison_table
+    from shardrun.trainer.run.files import write_text
+    from shardrun.trainer.run.folder import RunFolder
 
-    folders = list({folder.path.resolve(): folder for folder in map(RunFolder.open, runs)}.values())
+    sweeps = [SweepFolder.at(path) for path in runs]
+    named = [
+        sweep.runs() if sweep else [RunFolder.open(path)] for path, sweep in zip(runs, sweeps, strict=True)
+    ]
+    folders = list({folder.path.resolve(): folder for each in named for folder in each}.values())
+    if not folders:
+        raise UserError(f"No run of {runs[0]} has started. See `shardrun status`.")
     statuses = [current_status(folder) if folder.status_file.exists() else {} for folder in folders]
     summaries = summarize(folders, statuses)
-    page = out or (folders[0].path if len(folders) == 1 else Path()) / "report.html"
+    own = sweeps[0] if len(sweeps) == 1 and sweeps[0] else folders[0] if len(folders) == 1 else None
+    page = out or (own.path if own else Path()) / "report.html"
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} is not an HTML file. Give a name such as report.html.")
     if out or not as_json:
         try:
-            write_text(page, render_report(summaries))
+            home = next(
+                (folder for folder in folders if folder.path.resolve() == page.parent.resolve()), None
+            )
+            if home and page.name == "report.html":
+                home.write_text(page.name, render_report(summaries))
+            else:
+                write_text(page, render_report(summaries))
         except OSError as error:
             raise UserError(f"Cannot write {page}: {error.strerror}. Give --out another file.") from None
     if as_json:
         print_json(comparison(summaries))
     else:
-        print(f"{comparison_table(summaries)}\n\nWrote {page}")
+        print(f"{comparison_table(summaries)}\n\nWrote {visible(str(page))}")

@@ -9,6 +9,6 @@ def schema_command() -> None:
     \b
     shardrun schema > job.schema.json
     """
-    from shardrun.launcher.job_schema import job_schema
+    from shardrun.trainer.config.job_schema import job_schema
 
     print_json(job_schema())

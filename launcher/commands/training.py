@@ -32,11 +32,19 @@ def train_command(
     shardrun train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl
     shardrun train job.yaml train.epochs=3 lora.r=32
     """
-    from shardrun.launcher.training import debug_job, run_training
+    from shardrun.launcher.cluster.allocation import current_site
+    from shardrun.launcher.runs.training import debug_job, run_training
 
     job = job_from(words, model, data)
     if debug:
         job = debug_job(job, words or [], stop_at_step)
     raise typer.Exit(
-        run_training(job, debug=debug, stop_at_step=stop_at_step, restart=restart, start=checkpoint)
+        run_training(
+            job,
+            current_site(debug),
+            debug=debug,
+            stop_at_step=stop_at_step,
+            restart=restart,
+            start=checkpoint,
+        )
     )

@@ -1,4 +1,8 @@
-"""Hardware profiles: detected, named, or read from a file."""
+"""Hardware profiles, which tell the planner what the machines have.
+
+`profile` defines them. One comes from `detection` (this machine, through `nvidia` and `libraries`), from
+`catalogue` (a name such as `8xa100-80gb`, or a saved file) or from `partition` (a Slurm partition).
+"""
 
 from shardrun.launcher.hardware.catalogue import load_hardware
 from shardrun.launcher.hardware.detection import detect_hardware

@@ -6,16 +6,20 @@ import shutil
 from pathlib import Path
 
 from shardrun.launcher.hardware.libraries import find_libraries, installed_version
-from shardrun.launcher.hardware.nvidia import read_driver, visible_gpus
+from shardrun.launcher.hardware.nvidia import joined_by_nvlink, read_driver, visible_gpus
 from shardrun.launcher.hardware.profile import Hardware, name_of
-from shardrun.trainer.fit.device import Device
-from shardrun.trainer.fit.host import local_cpu, local_host
+from shardrun.trainer.distributed.cuda_support import availability_problem, card_problem, gpus_are_offered
+from shardrun.trainer.memory.device import Device
+from shardrun.trainer.memory.host import local_cpu, local_host
+
+# The files of AMD's driver, and of NVIDIA's where NVML may be missing: in a container, on Jetson, under WSL.
+_DEVICE_FILES = ("/dev/kfd", "/dev/nvidiactl", "/dev/nvmap", "/dev/dxg")
 
 
 def _devices_from_torch() -> list[Device]:
     import torch
 
-    from shardrun.trainer.fit.local import cuda_device, mps_device
+    from shardrun.trainer.memory.local import cuda_device, mps_device
 
     if torch.cuda.is_available():
         return [cuda_device(index, look_at_use=False) for index in range(torch.cuda.device_count())]
@@ -23,21 +27,33 @@ def _devices_from_torch() -> list[Device]:
 
 
 def _accelerators() -> tuple[list[Device], bool]:
-    """The GPUs that the ranks will find, and whether NVLink joins them."""
+    """Return the GPUs that the ranks will see, and whether NVLink joins them."""
     torch_build = (installed_version("torch") or "").partition("+")[2]
     if torch_build == "cpu":
         return [], False
     driver = read_driver()
     if driver and driver.gpus:
         gpus = visible_gpus(driver.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
-        return [gpu.device for gpu in gpus], len(gpus) > 1 and all(gpu.nvlink for gpu in gpus)
-    if driver or Path("/dev/kfd").exists() or platform.system() == "Darwin":
+        return [gpu.device for gpu in gpus], joined_by_nvlink(gpus)
+    if driver or any(Path(file).exists() for file in _DEVICE_FILES) or platform.system() == "Darwin":
         return _devices_from_torch(), False
     return [], False
 
 
-def detect_hardware(try_imports: bool = False) -> Hardware:
-    """Trying the optional libraries' imports takes seconds; without it, installed counts as working."""
+def _gpu_problem(devices: list[Device]) -> str | None:
+    """Return why torch cannot use the GPUs that the driver lists, or None if it can."""
+    if not any(device.kind == "cuda" for device in devices) and not gpus_are_offered():
+        return None
+    problems = (card_problem(device.name, device.capability) for device in devices)
+    return availability_problem() or next(filter(None, problems), None)
+
+
+def detect_hardware(try_imports: bool = False, check_gpus: bool = True) -> Hardware:
+    """Profile this machine.
+
+    With `try_imports`, each optional library is imported to see that it works, which takes seconds. Without it,
+    an installed library is assumed to work. Without `check_gpus`, so are the GPUs, and torch is not asked.
+    """
     host = local_host()
     devices, nvlink = _accelerators()
     devices = devices or [local_cpu(host)]
@@ -46,6 +62,7 @@ def detect_hardware(try_imports: bool = False) -> Hardware:
         devices=devices,
         host=host,
         nvlink=nvlink,
+        gpu_problem=_gpu_problem(devices) if check_gpus else None,
         disk_free=shutil.disk_usage(Path.cwd()).free,
         libraries=find_libraries(try_imports),
     )

@@ -7,8 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 
 from shardrun.launcher.hardware.profile import Library
+from shardrun.trainer.config.packages import STATE_KERNELS
 
-OPTIONAL = {"deepspeed": "deepspeed", "flash-attn": "flash_attn", "bitsandbytes": "bitsandbytes"}
+OPTIONAL = {
+    "deepspeed": "deepspeed",
+    "flash-attn": "flash_attn",
+    "bitsandbytes": "bitsandbytes",
+    "liger-kernel": "liger_kernel.ops.rms_norm",  # The package itself imports without Triton.
+    **STATE_KERNELS,
+}
 _IMPORT_TIMEOUT_SECONDS = 180
 
 
@@ -20,7 +27,10 @@ def installed_version(package: str) -> str | None:
 
 
 def import_problem(module: str) -> str | None:
-    """In a process of its own: a library built for another torch can crash the one that imports it."""
+    """Return why a module does not import, or None if it does.
+
+    The import runs in a subprocess, because a library built for another torch can crash the process.
+    """
     command = [sys.executable, "-c", "import importlib, sys; importlib.import_module(sys.argv[1])", module]
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     try:
@@ -35,6 +45,8 @@ def import_problem(module: str) -> str | None:
 
 
 def find_libraries(try_imports: bool) -> dict[str, Library]:
+    """Return each optional library's version and, with `try_imports`, any error that importing it gives."""
+
     def find(package: str) -> Library:
         version = installed_version(package)
         problem = import_problem(OPTIONAL[package]) if version and try_imports else None

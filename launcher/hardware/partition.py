@@ -1,29 +1,31 @@
-"""A Slurm partition as hardware: its nodes in groups of one kind, and a profile for any share of a group."""
+"""Hardware profiles for a Slurm partition: its nodes are grouped by their GPUs, and any part of a group has one."""
 
 import re
 from dataclasses import dataclass
 
 from shardrun.launcher.hardware.libraries import find_libraries
 from shardrun.launcher.hardware.profile import Hardware, name_of
-from shardrun.slurm.partitions import Node, Partition, read_partition, satisfies
+from shardrun.slurm.partitions import ComputeNode, Partition, read_partition, satisfies
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.fit.device import Device, Host, card_of, cards, cards_like, with_speed
-from shardrun.trainer.fit.host import cpu_device
+from shardrun.trainer.memory.device import Device, Host, card_of, cards, cards_like, with_speed
+from shardrun.trainer.memory.host import cpu_device
 
-# Sites keep some of a node's memory for the system, and `sinfo` does not say how much.
+# Some sites keep a part of a node's memory for the system without telling Slurm's users how much.
 _ASKABLE_MEMORY = 0.95
 _MIG_SLICE = re.compile(r"\dg\.(\d+)gb")
 
 
 @dataclass(frozen=True)
 class NodeGroup:
+    """The nodes of a partition that have the same GPUs, or all its nodes taken without their GPUs."""
+
     partition: Partition
-    nodes: list[Node]
+    nodes: list[ComputeNode]
     gpu_type: str | None
-    """As `--gres` names it: empty for GPUs without a type, None for nodes without GPUs."""
+    """The type as `--gres` names it: empty for GPUs without a type, None for nodes without GPUs."""
     gpus_per_node: int
     device: Device | None
-    """None for nodes without GPUs, and for a GPU that the catalogue does not know."""
+    """One of the GPUs. None for nodes without GPUs, and for a GPU that the catalogue does not know."""
     feature: str | None = None
     """The feature that tells these nodes from others with the same `--gres` name."""
 
@@ -33,11 +35,11 @@ class NodeGroup:
 
     @property
     def most_gpus_per_node(self) -> int:
-        """Ranks cannot exchange gradients between the slices of one node."""
+        """The GPUs that a job can use on a node. With MIG it is one: ranks cannot communicate between slices."""
         return 1 if self.device and self.device.mig else self.gpus_per_node
 
     def share(self, gpus: int) -> Host:
-        """The cores and memory that go with so many of a node's GPUs."""
+        """Return the share of a node's cores and memory that goes with `gpus` of its GPUs. 0 means the whole node."""
         part = gpus / max(sum(node.gpus.values()) for node in self.nodes) if gpus else 1.0
         limits = self.partition
         cores = max(1, int(min(node.cores for node in self.nodes) * part))
@@ -47,6 +49,7 @@ class NodeGroup:
         return Host(cores=cores, memory=mib * 2**20)
 
     def hardware(self, nodes: int, gpus: int, host: Host | None = None) -> Hardware:
+        """Return the profile of `nodes` of these nodes with `gpus` GPUs each."""
         host = host or self.share(gpus)
         devices = [self.device] * gpus if self.device and gpus else [cpu_device(host)]
         card, features = card_of(devices[0]), " ".join(self.nodes[0].features).lower()
@@ -56,27 +59,31 @@ class NodeGroup:
             host=host,
             nodes=nodes,
             nvlink=gpus > 1
-            and bool(card and card.nvlink_gb_per_s)
-            and "pcie" not in f"{self.gpu_type} {features}",
+            and bool(card and card.always_has_nvlink)
+            and "pcie" not in f"{self.gpu_type} {features}".lower(),
             libraries=find_libraries(try_imports=False),
             cost=card.cost * gpus * nodes if card else None,
         )
 
 
 def identify_gpu(gpu_type: str, features: frozenset[str]) -> Device | None:
-    """Where the names leave a card's size open, the smallest is taken."""
+    """Find the GPU model from a node's GRES type and features, or None. If several sizes match, take the smallest."""
     named = cards_like(gpu_type)
     hinted = cards_like(" ".join([gpu_type, *sorted(features)]))
     if slice_ := _MIG_SLICE.search(gpu_type.lower()):
         parent = hinted[-1] if hinted else "a100-80gb"
         update = {"memory": int(int(slice_[1]) * 0.95 * 2**30), "mig": True}
         return with_speed(cards()[parent].device(f"{parent} MIG {slice_[0]}").model_copy(update=update))
-    names = ([name for name in hinted if name in named] or named) if named else hinted
+    agreeing = [name for name in hinted if name in named or cards()[name].variant_of in named]
+    names = (agreeing or named) if named else hinted
     return cards()[names[0]].device(names[0]) if names else None
 
 
 def node_groups(partition: Partition, constraint: str | None = None) -> list[NodeGroup]:
-    """A node with two types of GPU is in two groups. Every node is also in the one group without GPUs."""
+    """Group the nodes that meet the constraint by their GPUs. A node with two types of GPU is in two groups.
+
+    The last group holds all those nodes, taken without their GPUs.
+    """
     nodes = [node for node in partition.nodes if satisfies(node.features, constraint)]
     if not nodes:
         known = ", ".join(sorted({feature for node in partition.nodes for feature in node.features}))
@@ -84,7 +91,7 @@ def node_groups(partition: Partition, constraint: str | None = None) -> list[Nod
             f"No node of partition {partition.name} meets slurm.constraint={constraint}. "
             f"Its features are: {known or 'none'}."
         )
-    kinds: dict[tuple[str, int, Device | None], list[Node]] = {}
+    kinds: dict[tuple[str, int, Device | None], list[ComputeNode]] = {}
     for node in nodes:
         for gpu_type, count in node.gpus.items():
             kinds.setdefault((gpu_type, count, identify_gpu(gpu_type, node.features)), []).append(node)
@@ -105,6 +112,7 @@ def node_groups(partition: Partition, constraint: str | None = None) -> list[Nod
 
 
 def unknown_gpus(groups: list[NodeGroup]) -> UserError:
+    """Return the error for a partition whose GPUs cannot be identified."""
     types = " or ".join(sorted({repr(group.gpu_type) for group in groups if group.gpu_type}))
     what = (
         f"GPUs of type {types}, which the catalogue lacks" if types else "GPUs whose type Slurm does not name"
@@ -116,7 +124,7 @@ def unknown_gpus(groups: list[NodeGroup]) -> UserError:
 
 
 def partition_hardware(name: str | None) -> Hardware:
-    """All the nodes of the partition's largest group."""
+    """Return the profile of the most that one job can get of the partition's group with the most GPUs."""
     *with_gpus, plain = node_groups(read_partition(name))
     known = [group for group in with_gpus if group.device]
     if with_gpus and not known:

@@ -8,16 +8,19 @@ from typing import Annotated
 from pydantic import Field, ValidationError
 
 from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.text_table import format_table
 from shardrun.trainer.config.units import format_size
 from shardrun.trainer.config.yaml_text import read_mapping
-from shardrun.trainer.fit.device import Device, Host, Profile
+from shardrun.trainer.memory.device import Device, Host, Profile
 
 Speed = Annotated[float, Field(gt=0)]
 
 
 class Library(Profile):
+    """An optional library as it is installed."""
+
     version: str | None = None
-    """None when it is not installed."""
+    """The installed version, or None if it is not installed."""
     problem: str | None = None
     """Why an installed library does not import."""
 
@@ -27,35 +30,43 @@ class Library(Profile):
 
 
 class Hardware(Profile):
+    """One or more identical nodes, in as much detail as planning needs."""
+
     name: str
     devices: Annotated[list[Device], Field(min_length=1)]
     """One node's GPUs, or its processor as one device."""
     host: Host
     nodes: Annotated[int, Field(ge=1)] = 1
     nvlink: bool = False
+    """Whether NVLink, or AMD's Infinity Fabric, joins all of a node's GPUs."""
+    gpu_problem: str | None = None
+    """Why the installed torch cannot use the GPUs that the driver lists, with the remedy."""
     network_gb_per_s: Speed | None = None
-    """Between two nodes, in gigabytes. `shardrun doctor` measures it."""
+    """The bandwidth between two nodes, in gigabytes per second. `shardrun doctor` measures it."""
     disk_free: int | None = None
     libraries: dict[str, Library] = Field(default_factory=dict)
-    """A library that is not listed is taken to work."""
+    """The optional libraries, by package name. One that is not listed is assumed to work."""
     cost: float | None = None
-    """A rank among the catalogue's entries."""
+    """A relative cost, which only orders the catalogue's entries and a partition's kinds of node."""
 
     @property
     def kind(self) -> str:
         return self.devices[0].kind
 
     def has(self, library: str) -> bool:
+        """Return whether an optional library works there."""
         return library not in self.libraries or self.libraries[library].works
 
 
 def name_of(devices: Sequence[Device], nodes: int = 1) -> str:
+    """Name the hardware by its devices, such as `2 nodes of 8 x a100-80gb`."""
     counts = Counter(device.name for device in devices)
     node = " + ".join(name if count == 1 else f"{count} x {name}" for name, count in counts.items())
     return node if nodes == 1 else f"{nodes} nodes of {node}"
 
 
 def on_nodes(node: Hardware, nodes: int) -> Hardware:
+    """Return the profile of `nodes` machines like this one."""
     return node.model_copy(update={"nodes": nodes, "name": name_of(node.devices, nodes)})
 
 
@@ -88,7 +99,10 @@ def describe_hardware(hardware: Hardware) -> str:
     else:
         rows += [(f"GPU {index}", _describe_device(device)) for index, device in enumerate(hardware.devices)]
     if len(hardware.devices) > 1:
-        rows.append(("links", "NVLink" if hardware.nvlink else "PCIe"))
+        fast = "Infinity Fabric" if hardware.devices[0].rocm else "NVLink"
+        rows.append(("links", fast if hardware.nvlink else "PCIe"))
+    if hardware.gpu_problem:
+        rows.append(("warning", hardware.gpu_problem))
     rows.append(("host", f"{hardware.host.cores} cores, {format_size(hardware.host.memory)} of RAM"))
     if hardware.nodes > 1:
         rows.append(("nodes", str(hardware.nodes)))
@@ -97,7 +111,7 @@ def describe_hardware(hardware: Hardware) -> str:
     for name, library in hardware.libraries.items():
         broken = f", but it does not import: {library.problem}" if library.problem else ""
         rows.append((name, f"{library.version}{broken}" if library.version else "not installed"))
-    return "\n".join(f"{label:<14}{text}" for label, text in rows)
+    return format_table(rows)
 
 
 def list_hardware(entries: Sequence[Hardware]) -> str:
@@ -105,4 +119,4 @@ def list_hardware(entries: Sequence[Hardware]) -> str:
     for entry in entries:
         sizes = (format_size(entry.devices[0].memory), format_size(entry.host.memory))
         rows.append((entry.name, name_of(entry.devices), *sizes, f"{entry.cost:g}"))
-    return "\n".join("".join(f"{cell:<13}" for cell in row).rstrip() for row in rows)
+    return format_table(rows, right=(2, 3, 4))

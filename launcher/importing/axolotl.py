@@ -1,26 +1,39 @@
-"""axolotl's keys. Where the file is silent, axolotl's defaults apply."""
+"""Translating an axolotl config. Keys that it leaves out take axolotl's defaults."""
 
+import re
 from typing import Any
 
+from shardrun.launcher.importing import objectives
 from shardrun.launcher.importing import trainer_arguments as shared
 from shardrun.launcher.importing.translation import Translation, listed
 
 _OWN_TEMPLATE = "tokenizer_default"
+_WARMUP_RATIO, _MOST_WARMUP_STEPS = 0.03, 100
 _FIELDS = {"field_messages": "messages", "field_tools": "tools", "field": "text", "text_column": "text"}
-# The readers find these shapes and spellings by themselves.
-_DETECTED_TYPES = ("chat_template", "completion", "pretrain", "sharegpt")
+_REPLY_FIELDS = {
+    "field_prompt": "prompt",
+    "field_chosen": "chosen",
+    "field_rejected": "rejected",
+    "field_completion": "response",
+    "field_label": "label",
+}
+# shardrun's readers detect these row formats and field names, so they need no translation.
+_DETECTED_TYPES = ("chat_template", "completion", "pretrain", "sharegpt", "bradley_terry")
 _DETECTED_KEYS = ("ds_type", "message_property_mappings", "message_field_role", "message_field_content")
 
 
 def _columns(t: Translation, place: str, entry: dict[str, Any]) -> dict[str, Any]:
-    columns = {role: entry.pop(key) for key, role in _FIELDS.items() if key in entry}
+    columns = {role: entry.pop(key) for key, role in (_FIELDS | _REPLY_FIELDS).items() if key in entry}
     kind = entry.pop("type", "chat_template")
     if isinstance(kind, dict):
         kind = t.mapping(f"{place}.type", kind)
-        prompt = [kind.pop("field_instruction", "instruction"), *listed(kind.pop("field_input", None))]
-        columns |= {"prompt": prompt, "response": kind.pop("field_output", "output")}
+        if objectives.scores_replies(t):
+            columns |= {role: kind.pop(key) for key, role in _REPLY_FIELDS.items() if key in kind}
+        else:
+            prompt = [kind.pop("field_instruction", "instruction"), *listed(kind.pop("field_input", None))]
+            columns |= {"prompt": prompt, "response": kind.pop("field_output", "output")}
         t.lose_inner(f"{place}.type", kind, "rows are written out by the chat template")
-    elif kind not in _DETECTED_TYPES:
+    elif str(kind).partition(".")[0] not in _DETECTED_TYPES:
         t.lose_inner(place, ["type"], f"rows are written out by the chat template, not in the {kind} wording")
     return columns
 
@@ -58,10 +71,30 @@ def _data(t: Translation) -> None:
     else:
         t.put("data.eval_size", t.number("val_set_size"), "val_set_size")
     t.put("data.max_length", t.number("sequence_len", 512), "sequence_len")
+    t.copy({"default_system_message": "data.system"})
+    if objectives.scores_replies(t):
+        t.needless("the objective decides which tokens are scored", "train_on_inputs")
+        return
+    if key == "datasets" and t.get("excess_length_strategy", "drop") == "drop":
+        t.notes.append(
+            "axolotl drops a row that is longer than sequence_len. shardrun keeps the replies that fit, "
+            "and `shardrun data` counts such rows."
+        )
     if t.flag("train_on_inputs"):
         t.put("data.train_on", "all")
     t.credit("data.train_on", "train_on_inputs")
-    t.copy({"default_system_message": "data.system"})
+
+
+def _unfrozen(t: Translation) -> None:
+    """axolotl names what does train, by regular expressions for the start of a name, whose dots are plain dots."""
+    patterns = ["*"]
+    for given in map(str, listed(t.get("unfrozen_parameters"))):
+        name = re.sub(r"\[\d*:\d*\]$", "", given)
+        if name != given:
+            t.notes.append(f"unfrozen_parameters: {given} names some rows. Here the whole parameter trains.")
+        patterns.append("!(?:" + name.replace(".", r"\.") + ").*")
+    if patterns[1:]:
+        t.put("model.freeze", patterns, "unfrozen_parameters")
 
 
 def _adapter(t: Translation) -> None:
@@ -74,16 +107,18 @@ def _adapter(t: Translation) -> None:
         everything = (
             t.flag("lora_target_linear") or t.get("lora_target_modules", "all-linear") == "all-linear"
         )
-        targets = "all-linear" if everything else listed(t.get("lora_target_modules"))
+        targets = "all-linear" if everything else shared.lora_targets(t.get("lora_target_modules"))
         t.put("lora.targets", targets, "lora_target_linear", "lora_target_modules")
         if t.get("lora_model_dir"):
             t.put("model.name", t.path(t.get("lora_model_dir")), "lora_model_dir")
+    else:
+        _unfrozen(t)
     shared.quantization(t)
     if adapter == "qlora":
         t.put("model.quantization", "4bit")
 
 
-def _vocabulary(t: Translation) -> None:
+def _tokenizer(t: Translation) -> None:
     t.copy({"tokens": "model.add_tokens", "chat_template_kwargs": "model.template_args"})
     if t.get("chat_template_jinja"):
         shared.template_text(t, "chat_template_jinja")
@@ -97,14 +132,57 @@ def _vocabulary(t: Translation) -> None:
     t.lose("the tokenizer's are kept; model.add_tokens adds new ones", "special_tokens")
 
 
+def _default_warmup(t: Translation) -> None:
+    """axolotl caps its default warm-up, which can be carried over only if the file gives the run's length."""
+    if (
+        t.get("warmup_steps") is not None
+        or t.get("warmup_ratio") is not None
+        or not t.job["train"]["warmup_ratio"]
+    ):
+        return
+    if (steps := t.number("max_steps")) > 0:
+        del t.job["train"]["warmup_ratio"]
+        t.put("train.warmup_steps", min(int(_WARMUP_RATIO * steps), _MOST_WARMUP_STEPS))
+    else:
+        t.notes.append(
+            f"axolotl warms up for at most {_MOST_WARMUP_STEPS} steps. If the run has over "
+            f"{int(_MOST_WARMUP_STEPS / _WARMUP_RATIO):,}, set train.warmup_steps={_MOST_WARMUP_STEPS}."
+        )
+
+
+def _objective(t: Translation) -> None:
+    kind = str(t.get("rl")).lower() if t.flag("rl") else None
+    if t.flag("process_reward_model"):
+        raise t.refusal(
+            "process_reward_model scores each step of a reply, which is not supported. Remove it."
+        )
+    beta = "dpo_beta" if t.get("rl_beta") is None else "rl_beta"
+    if t.flag("reward_model"):
+        t.put("task", objectives.REWARD_TASK, "reward_model")
+    elif kind in ("dpo", "ipo", "true"):
+        options = {beta: "beta", "dpo_label_smoothing": "label_smoothing", "rpo_alpha": "sft_weight"}
+        objectives.put(t, "dpo", options, "rl")
+        if kind == "ipo":
+            t.put("objective.loss", "ipo")
+        else:
+            objectives.dpo_loss(t, "dpo_loss_type", "dpo_loss_weights")
+    elif kind == "kto":
+        weights = {f"kto_{name}": name for name in ("desirable_weight", "undesirable_weight")}
+        objectives.put(t, "kto", {beta: "beta", **weights}, "rl")
+    elif kind == "orpo":
+        objectives.put(t, "orpo", {"orpo_alpha": "beta"}, "rl")
+    elif kind == "simpo":
+        objectives.simpo(t, beta, "rl")
+    elif kind:
+        raise t.refuse_reinforcement(f"rl: {kind}")
+
+
 def translate(t: Translation) -> None:
-    for key in ("rl", "reward_model", "process_reward_model"):
-        if t.flag(key):
-            raise t.refuse_preferences(f"{key}: {t.get(key)}")
+    _objective(t)
     t.put("model.name", t.path(t.get("base_model")), "base_model")
     t.copy({"revision_of_model": "model.revision", "overrides_of_model_config": "model.config"})
     _adapter(t)
-    _vocabulary(t)
+    _tokenizer(t)
     _data(t)
     if t.get("batch_size") and not t.get("gradient_accumulation_steps"):
         size_key = "batch_size"
@@ -114,7 +192,8 @@ def translate(t: Translation) -> None:
     shared.batch(t, size_key, 1, "sample_packing", t.flag("sample_packing"))
     t.put("train.epochs", t.number("num_epochs", 1), "num_epochs")
     shared.optimizer(t, "optimizer")
-    shared.schedule(t, "lr_scheduler", "cosine", warmup_ratio=0.03)
+    shared.schedule(t, "lr_scheduler", "cosine", _WARMUP_RATIO)
+    _default_warmup(t)
     for key, target in (("evals_per_epoch", "eval.every"), ("saves_per_epoch", "checkpoint.every")):
         if t.number(key) == 1:
             t.put(target, "epoch", key)

@@ -1,17 +1,17 @@
-"""From another tool's job file to a checked job, its text and the account of its keys."""
+"""Converting another tool's job file to a validated job, with a report of what became of each key."""
 
 import json
 import textwrap
 from pathlib import Path
 from typing import Any
 
-from shardrun.launcher.importing import axolotl, llamafactory, trl
+from shardrun.launcher.importing import axolotl, llamafactory, objectives, trl
 from shardrun.launcher.importing.translation import Translation
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import load_job
-from shardrun.trainer.config.run_folder import write_text
 from shardrun.trainer.config.yaml_text import dump_yaml, read_mapping
+from shardrun.trainer.run.files import write_text
 
 _TOOLS = {"axolotl": axolotl, "LLaMA-Factory": llamafactory, "TRL": trl}
 _LLAMAFACTORY_KEYS = ("stage", "finetuning_type", "template", "cutoff_len", "dataset")
@@ -31,19 +31,32 @@ def _tool_of(t: Translation) -> str:
 
 
 def convert(
-    file: Path, gpus: int | None = None, example_tokens: int | None = None, out: Path | None = None
+    file: Path,
+    gpus: int | None = None,
+    example_tokens: int | None = None,
+    out: Path | None = None,
+    trainer: str | None = None,
 ) -> Translation:
-    """Writes nothing. `out` is where the job is meant to go, which its relative paths depend on."""
+    """Translate a file, without writing anything. Raises `UserError` if it gives no valid job.
+
+    `gpus` and `example_tokens` determine the global batch size. `out` is where the job will be written, which
+    its relative paths depend on. `trainer` says which of TRL's the file is for.
+    """
     source = {str(key): value for key, value in read_mapping(file).items()}
-    t = Translation(file, source, gpus, example_tokens, out)
+    t = Translation(file, source, gpus, example_tokens, out, trainer)
     t.tool = _tool_of(t)
+    if trainer and _TOOLS[t.tool] is not trl:
+        raise t.refusal(
+            f"--trainer is for TRL's files, and this is {t.tool}'s, which says what it trains. Drop it."
+        )
     _TOOLS[t.tool].translate(t)
+    objectives.finish(t)
     t.close()
     if not t.job["data"].get("train"):
         raise t.refusal(
             "it names no training data. If that was given on the command line, add it to the file."
         )
-    # The round trip leaves plain numbers, where the reader's remember their spelling.
+    # The JSON round trip turns the YAML reader's floats, which remember their spelling, into plain ones.
     t.job = json.loads(json.dumps({key: t.job[key] for key in Job.model_fields if key in t.job}, default=str))
     try:
         load_job(t.job)
@@ -69,6 +82,7 @@ def _section(title: str, items: list[str]) -> list[str]:
 
 
 def account_text(t: Translation, brief: bool = False) -> str:
+    """Format the report: keys that are not needed (unless `brief`), keys not carried over, and things to check."""
     name = " ".join(t.file.name.split())
     lines = [
         f"Imported from {name} ({t.tool}): {len(t.carried)} of its {len(t.source)} keys are carried over."
@@ -79,16 +93,19 @@ def account_text(t: Translation, brief: bool = False) -> str:
 
 
 def job_text(t: Translation) -> str:
+    """Return the job as YAML, under the brief report as a comment."""
     comments = "".join(f"# {line}".rstrip() + "\n" for line in account_text(t, brief=True).splitlines())
     return comments + dump_yaml(t.job)
 
 
 def as_values(t: Translation) -> dict[str, Any]:
+    """Return what `shardrun import --json` prints."""
     names = ("tool", "job", "carried", "unnecessary", "not_carried", "notes")
     return {name: getattr(t, name) for name in names}
 
 
 def write_job(t: Translation, out: Path) -> None:
+    """Write the job and its side files, or raise `UserError` if any of them exists."""
     texts = t.side_files | {out: json.dumps(t.job, indent=2) + "\n" if out.suffix == ".json" else job_text(t)}
     for path in texts:
         if path.exists():

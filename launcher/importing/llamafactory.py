@@ -1,11 +1,16 @@
-"""LLaMA-Factory's keys. Where the file is silent, its defaults apply."""
+"""Translating a LLaMA-Factory config. Keys that it leaves out take LLaMA-Factory's defaults."""
 
 from pathlib import Path
 from typing import Any
 
+from shardrun.launcher.importing import objectives
 from shardrun.launcher.importing import trainer_arguments as shared
 from shardrun.launcher.importing.translation import Translation, listed
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.job import Model
+from shardrun.trainer.config.model_files import find_model
 from shardrun.trainer.config.yaml_text import read_mapping
+from shardrun.trainer.run.files import read_json
 
 _CATALOGUE = "dataset_info.json"
 
@@ -15,9 +20,15 @@ def _columns(t: Translation, place: str, entry: dict[str, Any]) -> dict[str, Any
     columns: dict[str, Any] = {role: given.pop(role) for role in ("messages", "tools") if role in given}
     if t.get("stage") == "pt" and "prompt" in given:
         columns["text"] = given.pop("prompt")
+    elif given.keys() & {"chosen", "rejected"}:
+        columns |= {role: given.pop(role) for role in ("chosen", "rejected") if role in given}
+        if prompt := [given.pop(role) for role in ("prompt", "query") if role in given]:
+            columns["prompt"] = prompt
     elif given.keys() & {"prompt", "query", "response"}:
         prompt = [given.pop("prompt", "instruction"), *listed(given.pop("query", None))]
         columns |= {"prompt": prompt, "response": given.pop("response", "output")}
+    if "kto_tag" in given and t.get("stage") == "kto":
+        columns["label"] = given.pop("kto_tag")
     t.lose_inner(
         f"{place}.columns", [role for role, name in given.items() if (role, name) != ("system", "system")]
     )
@@ -25,7 +36,7 @@ def _columns(t: Translation, place: str, entry: dict[str, Any]) -> dict[str, Any
 
 
 def _sources(t: Translation, key: str) -> list[dict[str, Any]]:
-    """A data set is a name in a catalogue, which is looked for from the shell's folder and above the file."""
+    """Resolve data set names through `dataset_info.json`, looked for from the working directory and above the file."""
     named = Path(str(t.get("dataset_dir", "data")))
     candidates = [named, *(parent / named for parent in t.file.absolute().parents)]
     folder = next((folder for folder in candidates if (folder / _CATALOGUE).is_file()), None)
@@ -34,8 +45,6 @@ def _sources(t: Translation, key: str) -> list[dict[str, Any]]:
     for name in map(str, listed(t.get(key))):
         place = f"{key}.{name}"
         entry = t.mapping(place, catalogue.get(name, {}))
-        if entry.get("ranking"):
-            raise t.refuse_preferences(f"The ranked data set {name}")
         if "hf_hub_url" in entry:
             source = {"path": entry.pop("hf_hub_url")}
         elif folder and "file_name" in entry:
@@ -69,21 +78,54 @@ def _data(t: Translation) -> None:
         t.notes.append(
             f"max_samples took the first {each:,} rows of each data set; here the draw is at random."
         )
-    if t.flag("train_on_prompt") or t.flag("mask_history"):
+    if objectives.scores_replies(t):
+        t.needless("the objective decides which tokens are scored", "train_on_prompt", "mask_history")
+    elif t.flag("train_on_prompt") or t.flag("mask_history"):
         t.put("data.train_on", "all" if t.flag("train_on_prompt") else "last")
-    t.credit("data.train_on", "train_on_prompt", "mask_history")
+    t.credit(
+        "data.train_on", *(key for key in ("train_on_prompt", "mask_history") if key not in t.unnecessary)
+    )
     if t.flag("disable_shuffling"):
         t.put("data.shuffle", False)
     t.credit("data.shuffle", "disable_shuffling")
     t.copy({"default_system": "data.system"})
 
 
+def _layer_count(t: Translation) -> int:
+    try:
+        config = read_json(find_model(Model(name=str(t.get("model_name_or_path")))).folder / "config.json")
+    except UserError as error:
+        raise t.refusal(
+            f"freeze_trainable_layers counts from the last layer, so the model is needed. {error}"
+        ) from None
+    config = config.get("text_config") or config
+    if not (count := config.get("num_hidden_layers") or config.get("num_layers") or config.get("n_layer")):
+        raise t.refusal(
+            "The model's config has no number of layers. Use finetuning_type: full, then model.freeze."
+        )
+    return count
+
+
+def _frozen(t: Translation) -> None:
+    """A positive `freeze_trainable_layers` trains that many of the last layers, and a negative one the first."""
+    count = int(t.number("freeze_trainable_layers", 2))
+    layers = range(_layer_count(t))[-count:] if count > 0 else range(-count)
+    parts = ["" if name == "all" else f"*{name}" for name in listed(t.get("freeze_trainable_modules", "all"))]
+    trained = [f"*.{layer}.{part}*" for layer in layers for part in parts] + listed(
+        t.get("freeze_extra_modules")
+    )
+    keys = ("freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules")
+    t.put("model.freeze", ["*", *(f"!{pattern}" for pattern in trained)], *keys)
+
+
 def _adapter(t: Translation) -> None:
     kind = t.get("finetuning_type", "lora")
-    if kind not in ("lora", "full"):
-        raise t.refusal(f"finetuning_type: {kind} is not supported. Use lora or full.")
+    if kind not in ("lora", "full", "freeze"):
+        raise t.refusal(f"finetuning_type: {kind} is not supported. Use lora, full or freeze.")
     t.put("lora", {} if kind == "lora" else False, "finetuning_type")
-    if kind == "full":
+    if kind == "freeze":
+        _frozen(t)
+    if kind != "lora":
         return
     rank, targets = t.number("lora_rank", 8), listed(t.get("lora_target", "all"))
     t.put("lora.r", rank, "lora_rank")
@@ -101,7 +143,7 @@ def _adapter(t: Translation) -> None:
     t.lose("weights are quantized by bitsandbytes, to 4 or 8 bits", "quantization_bit", "quantization_method")
 
 
-def _vocabulary(t: Translation) -> None:
+def _tokenizer(t: Translation) -> None:
     if tokens := listed(t.get("add_tokens")) + listed(t.get("add_special_tokens")):
         t.put("model.add_tokens", tokens, "add_tokens", "add_special_tokens")
     t.needless("embeddings grow when tokens are added", "resize_vocab")
@@ -112,15 +154,50 @@ def _vocabulary(t: Translation) -> None:
         t.put("model.template_args.enable_thinking", t.flag("enable_thinking"), "enable_thinking")
 
 
+def _objective(t: Translation, stage: str) -> None:
+    if stage not in ("sft", "pt", "dpo", "kto", "rm"):
+        raise t.refuse_reinforcement(f"stage: {stage}")
+    t.put("task", objectives.REWARD_TASK if stage == "rm" else "causal-lm", "stage")
+    if stage == "kto":
+        weights = {"kto_chosen_weight": "desirable_weight", "kto_rejected_weight": "undesirable_weight"}
+        objectives.put(t, "kto", {"pref_beta": "beta", **weights}, "stage")
+    elif stage == "dpo" and (loss := t.get("pref_loss")) in ("orpo", "simpo"):
+        objectives.put(t, loss, {"simpo_gamma": "gamma"} if loss == "simpo" else {}, "stage", "pref_loss")
+        t.put("objective.beta", t.number("pref_beta", 0.1), "pref_beta")
+        if loss == "orpo":
+            t.notes.append(
+                "ORPO's cross-entropy includes the prompt here, as in TRL. LLaMA-Factory leaves it out."
+            )
+    elif stage == "dpo":
+        options = {"pref_beta": "beta", "pref_ftx": "sft_weight", "dpo_label_smoothing": "label_smoothing"}
+        objectives.put(t, "dpo", options, "stage")
+        objectives.dpo_loss(t, "pref_loss")
+
+
+def _reference(t: Translation) -> None:
+    """Translate the reference model. Call it after `_adapter`."""
+    if key := next(filter(t.get, ("ref_model_adapters", "ref_model")), None):
+        t.put("objective.reference.name", t.path(listed(t.get(key))[-1]), key, "ref_model")
+        bits = t.number("ref_model_quantization_bit")
+        t.put(
+            "objective.reference.quantization", f"{bits}bit" if bits else "none", "ref_model_quantization_bit"
+        )
+    elif "adapter_name_or_path" in t.carried:
+        t.notes.append(
+            "The reference is the model with the adapter that is continued. For the model without it, "
+            f"set objective.reference={t.get('model_name_or_path')}."
+        )
+
+
 def translate(t: Translation) -> None:
     stage = t.get("stage", "sft")
-    if stage not in ("sft", "pt"):
-        raise t.refuse_preferences(f"stage: {stage}")
-    t.put("task", "causal-lm", "stage")
+    _objective(t, stage)
     t.put("model.name", t.path(t.get("model_name_or_path")), "model_name_or_path")
     t.copy({"model_revision": "model.revision"})
     _adapter(t)
-    _vocabulary(t)
+    if objectives.traits(t).uses_reference:
+        _reference(t)
+    _tokenizer(t)
     _data(t)
     packed = t.flag("packing", stage == "pt") or t.flag("neat_packing")
     shared.batch(t, "per_device_train_batch_size", 8, "packing", packed)

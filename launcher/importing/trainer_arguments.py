@@ -1,8 +1,14 @@
 """The keys that all three tools take from Transformers' TrainingArguments, or name alike."""
 
+import math
 import re
+from dataclasses import replace
+from typing import Any
 
 from shardrun.launcher.importing.translation import Translation, listed
+from shardrun.trainer.config.job import Lora
+from shardrun.trainer.config.patterns import is_name
+from shardrun.trainer.config.yaml_text import parse_yaml
 
 ASSUMED_EXAMPLE_TOKENS = 512
 
@@ -11,7 +17,13 @@ _SCHEDULES = {
     "linear": "linear",
     "constant": "constant",
     "constant_with_warmup": "constant",
+    "cosine_with_min_lr": "cosine",
+    "cosine_warmup_with_min_lr": "cosine",
+    "warmup_stable_decay": "wsd",
 }
+_SCHEDULE_OPTIONS = ("min_lr", "min_lr_rate", "min_lr_ratio", "num_decay_steps")
+_AS_HERE = (("decay_type", "cosine"), ("warmup_type", "linear"), ("num_cycles", 0.5))
+_SCORES = {"loss": "loss", "rewards/accuracies": "reward_accuracy", "rewards/margins": "reward_margin"}
 _TRACKERS = ("tensorboard", "wandb", "mlflow")
 _NEEDLESS = {
     "the planner picks the precision": "bf16 fp16 tf32 pure_bf16 bfloat16 float16 torch_dtype dtype bf16_full_eval "
@@ -40,7 +52,11 @@ _NEEDLESS = {
 
 
 def batch(t: Translation, size_key: str, default_size: int, packing_key: str, packed: bool) -> None:
-    """Call it once `data.max_length` is set."""
+    """Set `train.global_batch_size` from the per-device size, the accumulation steps and the GPU count.
+
+    If the source packs examples, its tokens per step are converted to examples, so `data.max_length` must be
+    set first.
+    """
     keys = (size_key, "gradient_accumulation_steps")
     size, steps, gpus = t.number(size_key, default_size), t.number(keys[1], 1), t.gpus or 1
     rows = size * steps * gpus
@@ -56,7 +72,14 @@ def batch(t: Translation, size_key: str, default_size: int, packing_key: str, pa
     t.put("train.global_batch_size", rows, *keys, packing_key)
 
 
+def _lose_rate(t: Translation, optimizer_name: str) -> None:
+    t.lose(
+        f"it was chosen for {optimizer_name}, and AdamW needs another; the default is used", "learning_rate"
+    )
+
+
 def optimizer(t: Translation, key: str) -> None:
+    """Translate the optimizer that `key` names, and Adam's betas."""
     name = str(t.get(key, "adamw")).lower()
     if name == "sgd":
         t.put("train.optimizer", "sgd", key)
@@ -64,6 +87,8 @@ def optimizer(t: Translation, key: str) -> None:
         t.put("train.optimizer", "adafactor", key)
     elif not re.fullmatch(r"(paged_)?adamw(_(torch|hf|bnb|apex|fused|8bit|32bit))*", name):
         t.lose(f"{name} is not supported; AdamW is used", key)
+        if "adam" not in name:
+            _lose_rate(t, name)
     elif "8bit" not in name:
         t.put("train.optimizer", "adamw", key)
     elif (
@@ -75,12 +100,16 @@ def optimizer(t: Translation, key: str) -> None:
         t.lose("8-bit AdamW cannot be sharded, so plain AdamW is used", key)
     else:
         t.put("train.optimizer", "adamw-8bit", key)
+    if t.flag("use_muon"):
+        t.lose("Muon is not supported; AdamW is used", "use_muon")
+        _lose_rate(t, "Muon")
     if t.get("adam_beta1") is not None or t.get("adam_beta2") is not None:
         betas = [t.number("adam_beta1", 0.9), t.number("adam_beta2", 0.999)]
         t.put("train.betas", betas, "adam_beta1", "adam_beta2")
 
 
 def schedule(t: Translation, key: str, default: str, warmup_ratio: float) -> None:
+    """Translate the learning rate schedule and its warm-up. `default` and `warmup_ratio` are the tool's defaults."""
     name = str(t.get(key, default)).lower()
     if name in _SCHEDULES:
         t.put("train.schedule", _SCHEDULES[name], key)
@@ -102,6 +131,7 @@ def schedule(t: Translation, key: str, default: str, warmup_ratio: float) -> Non
 
 
 def quantization(t: Translation) -> None:
+    """Translate `load_in_4bit` and `load_in_8bit`. `lora` must be set first."""
     bits = "4bit" if t.flag("load_in_4bit") else "8bit" if t.flag("load_in_8bit") else None
     if bits and t.job["lora"]:
         t.put("model.quantization", bits)
@@ -112,6 +142,7 @@ def quantization(t: Translation) -> None:
 
 
 def template_text(t: Translation, key: str) -> None:
+    """Move an inline chat template to a file beside the job, which needs --out."""
     if t.out is None:
         t.lose("a job names its template as a file; give --out, and that is written too", key)
         return
@@ -139,10 +170,70 @@ def _trackers(t: Translation) -> None:
     t.lose_inner("report_to", others, f"name one of {', '.join(_TRACKERS)}")
 
 
+def _lora_variant(t: Translation) -> None:
+    """Translate rsLoRA and DoRA. With both, rsLoRA's scale goes into alpha, which is multiplied by sqrt(r)."""
+    rslora, dora = ("use_rslora", "peft_use_rslora"), ("use_dora", "peft_use_dora")
+    if not isinstance(lora := t.job["lora"], dict):
+        return
+    is_rslora, is_dora = any(map(t.flag, rslora)), any(map(t.flag, dora))
+    if is_rslora or is_dora:
+        t.put("lora.variant", "dora" if is_dora else "rslora")
+    t.credit("lora.variant", *rslora, *dora)
+    if is_rslora and is_dora:
+        rank, alpha = (lora.get(key, Lora.model_fields[key].default) for key in ("r", "alpha"))
+        if not all(isinstance(value, int | float) and value > 0 for value in (rank, alpha)):
+            raise t.refusal(
+                f"LoRA's rank and alpha should be numbers above zero, not {rank!r} and {alpha!r}."
+            )
+        t.put("lora.alpha", round(alpha * math.sqrt(rank), 6), *rslora)
+        t.notes.append(f"lora.alpha is {alpha} x sqrt({rank}), which gives the adapters rsLoRA's scale.")
+
+
+def lora_targets(value: Any) -> str | list[str]:
+    """Translate PEFT's `target_modules`, where a single text is a regular expression, commas and all."""
+    if isinstance(value, str) and not all(map(is_name, listed(value))):
+        return [f"(?:{value})"]
+    return "all-linear" if listed(value) == ["all-linear"] else listed(value)
+
+
+def _schedule_options(t: Translation) -> None:
+    """Translate the schedule's lowest rate, and the length of a `wsd` decay. Call it once the rate is set."""
+    key, train = "lr_scheduler_kwargs", t.job["train"]
+    given = t.get(key, {})
+    options = t.mapping(key, parse_yaml(given, key) if isinstance(given, str) else given)
+    values = {name: options.pop(name) for name in _SCHEDULE_OPTIONS if name in options}
+    inner = replace(t, source=values | {"peak": train.get("learning_rate")})
+    ratio = inner.number("min_lr_rate") or inner.number("min_lr_ratio") or t.number("cosine_min_lr_ratio")
+    if lowest := inner.number("min_lr") or ratio * inner.number("peak"):
+        t.put("train.min_learning_rate", float(f"{lowest:.12g}"), "cosine_min_lr_ratio", key)
+    elif ratio:
+        t.lose(
+            "the file gives no rate to take a share of; set train.min_learning_rate",
+            "cosine_min_lr_ratio",
+            key,
+        )
+    if steps := inner.number("num_decay_steps"):
+        t.put("train.decay_steps", steps, key)
+    t.lose_inner(key, [name for name in options if (name, options[name]) not in _AS_HERE])
+    t.needless("the schedule is so already", key)
+
+
+def _patience(t: Translation) -> None:
+    keys = ("early_stopping_patience", "early_stopping_steps")
+    if patience := t.number(keys[0]) or t.number(keys[1]):
+        if t.job["data"].get("eval") or t.job["data"].get("eval_size"):
+            t.put("eval.patience", patience, *keys)
+        t.lose("no rows are held out to score", *keys)
+
+
 def shared_keys(t: Translation) -> None:
-    """What is left once a tool's own keys are read."""
+    """Translate the remaining keys that the tools share. Call it after the tool's own keys."""
     t.copy({"run_name": "name", "save_total_limit": "checkpoint.keep", "seed": "train.seed"})
-    t.copy({key: f"train.{key}" for key in ("learning_rate", "weight_decay", "max_grad_norm")})
+    same_name = ("learning_rate", "weight_decay", "max_grad_norm")
+    t.copy({key: f"train.{key}" for key in same_name if key not in t.not_carried})
+    _lora_variant(t)
+    _schedule_options(t)
+    _patience(t)
     if t.get("output_dir"):
         t.put("output", t.path(t.get("output_dir"), local=True), "output_dir")
     if t.number("max_steps") > 0:
@@ -158,8 +249,8 @@ def shared_keys(t: Translation) -> None:
     t.credit("model.trust_remote_code", "trust_remote_code")
     t.credit("execution.compile", "torch_compile")
     if t.flag("load_best_model_at_end") and (t.job["data"].get("eval") or t.job["data"].get("eval_size")):
-        if t.get("metric_for_best_model", "loss") in ("loss", "eval_loss"):
-            t.put("eval.best", "loss", "load_best_model_at_end", "metric_for_best_model", "greater_is_better")
+        if best := _SCORES.get(str(t.get("metric_for_best_model", "loss")).removeprefix("eval_")):
+            t.put("eval.best", best, "load_best_model_at_end", "metric_for_best_model", "greater_is_better")
         t.lose("set eval.best to one of shardrun's scores", "load_best_model_at_end", "metric_for_best_model")
     _interval(t, "eval.every", ("eval_strategy", "evaluation_strategy"), "eval_steps")
     _interval(t, "checkpoint.every", ("save_strategy",), "save_steps")

@@ -1,4 +1,4 @@
-"""A job being made from another tool's keys, with an account of what became of each."""
+"""A job under construction from another tool's keys, with a record of what became of each key."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ def is_blank(value: Any) -> bool:
 
 
 def listed(value: Any) -> list[Any]:
-    """A list, one value, or names between commas."""
+    """Return a list from a list, a single value, None, or a comma-separated string."""
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return value if isinstance(value, list) else [] if value is None else [value]
@@ -25,35 +25,44 @@ def listed(value: Any) -> list[Any]:
 
 @dataclass
 class Translation:
+    """The `source` keys of another tool's file, and the `job` being built from them.
+
+    Every source key ends up in `carried`, `unnecessary` or `not_carried`.
+    """
+
     file: Path
     source: dict[str, Any]
     gpus: int | None
     example_tokens: int | None
     out: Path | None
+    trainer: str | None = None
+    """The TRL trainer that the user says the file is for."""
     tool: str = ""
     job: dict[str, Any] = field(default_factory=dict)
     carried: dict[str, str] = field(default_factory=dict)
-    """Source key to the job's key."""
+    """Maps a source key to the job key that it became."""
     unnecessary: dict[str, str] = field(default_factory=dict)
     not_carried: dict[str, str] = field(default_factory=dict)
-    """Source key to the reason, never to its value: that may be a token."""
+    """Maps a source key to the reason, and never to its value, which may be an access token."""
     notes: list[str] = field(default_factory=list)
     side_files: dict[Path, str] = field(default_factory=dict)
+    """The text of other files to write with the job, such as a chat template."""
 
     def refusal(self, text: str) -> UserError:
         return UserError(f"{self.file}: {text}")
 
-    def refuse_preferences(self, sign: str) -> UserError:
+    def refuse_reinforcement(self, sign: str) -> UserError:
         return self.refusal(
-            f"{sign} means preference or reward training, which shardrun does not support. "
-            "Import the supervised (SFT) job that comes before it."
+            f"{sign} means training on the model's own samples, as in PPO and GRPO, which shardrun does not "
+            "support. Import the supervised or preference job that comes before it."
         )
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Return a source key's value, or `default` if it is absent or blank."""
         return default if is_blank(self.source.get(key)) else self.source[key]
 
     def flag(self, key: str, default: bool = False) -> bool:
-        """The other tools read YAML 1.1, where `no` and `off` are false."""
+        """Read a source key as a boolean. The other tools read YAML 1.1, where `no` and `off` are false."""
         return str(self.get(key, default)).lower() not in ("false", "no", "off", "0")
 
     def number(self, key: str, default: float = 0) -> float:
@@ -70,7 +79,10 @@ class Translation:
         return {str(name): inner for name, inner in value.items() if not is_blank(inner)}
 
     def path(self, text: Any, local: bool = False) -> str:
-        """The other tools' paths start from the shell's folder, and a job's from its own file."""
+        """Make a local path relative to the new job file. The other tools' paths start at the working directory.
+
+        `local` says that the text is a path even if it looks like a Hub id.
+        """
         path = Path(str(text))
         local = (
             local or os.path.lexists(path) or path.suffix in (".json", ".jsonl", ".csv", ".parquet", ".txt")
@@ -80,13 +92,16 @@ class Translation:
         return str(text)
 
     def put(self, target: str, value: Any, *keys: str) -> None:
+        """Set the job's dotted key `target`, and record the source `keys` as carried over to it."""
         set_dotted(self.job, target, value)
         self.credit(target, *keys)
 
     def credit(self, target: str, *keys: str) -> None:
+        """Record the source `keys` that are set as carried over to `target`, without changing the job."""
         self.carried |= {key: target for key in keys if self.get(key) is not None}
 
     def copy(self, targets: Mapping[str, str]) -> None:
+        """Copy the value of each source key that is set to its job key."""
         for key, target in targets.items():
             if self.get(key) is not None:
                 self.put(target, self.source[key], key)
@@ -95,15 +110,19 @@ class Translation:
         return not any(key in account for account in (self.carried, self.unnecessary, self.not_carried))
 
     def needless(self, reason: str, *keys: str) -> None:
+        """Record the source `keys` as unnecessary, if they are set and not yet accounted for."""
         self.unnecessary |= {key: reason for key in keys if self.get(key) is not None and self._is_open(key)}
 
     def lose(self, reason: str, *keys: str) -> None:
+        """Record the source `keys` as not carried over, if they are set and not yet accounted for."""
         self.not_carried |= {key: reason for key in keys if self.get(key) is not None and self._is_open(key)}
 
     def lose_inner(self, parent: str, keys: Iterable[str], reason: str = NO_EQUAL) -> None:
+        """Record keys that are nested under the source key `parent` as not carried over."""
         self.not_carried |= {f"{parent}.{key}": reason for key in keys}
 
     def close(self) -> None:
+        """Account for every source key that is left: as unnecessary if it is blank, else as not carried over."""
         for key in filter(self._is_open, self.source):
             if is_blank(self.source[key]):
                 self.unnecessary[key] = "it is blank"

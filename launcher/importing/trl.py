@@ -1,16 +1,10 @@
-"""The keys of TRL's SFT script, and the alignment handbook's for mixing data sets."""
+"""Translating a config of one of TRL's scripts, with the alignment handbook's keys for mixing data sets."""
 
 from typing import Any
 
 from shardrun.launcher.importing import trainer_arguments as shared
 from shardrun.launcher.importing.translation import Translation, listed
-
-_PREFERENCE_KEYS = (
-    "beta", "max_prompt_length", "max_completion_length", "num_generations", "reward_funcs", "reward_model_path",
-    "reward_model_name_or_path", "desirable_weight", "ref_model_init_kwargs", "precompute_ref_log_probs",
-    "center_rewards_coefficient",
-)  # fmt: skip
-_SUPERVISED_LOSSES = ("nll", "chunked_nll", "dft")
+from shardrun.launcher.importing.trl_trainers import LEARNING_RATES, trainer_of, translate_objective
 
 
 def _source(t: Translation, path: Any, **details: Any) -> dict[str, Any]:
@@ -82,6 +76,10 @@ def _data(t: Translation) -> None:
         "max_length",
         "max_seq_length",
     )
+
+
+def _trained_tokens(t: Translation) -> None:
+    """For the SFT trainer, which alone can train a prompt."""
     if t.get("dataset_text_field", "text") != "text":
         t.put("data.columns.text", t.get("dataset_text_field"))
     t.credit("data.columns", "dataset_text_field")
@@ -98,8 +96,8 @@ def _adapter(t: Translation) -> None:
     t.put("lora", {"r": 16, "alpha": 32, "dropout": 0.05} if t.flag("use_peft") else False, "use_peft")
     if t.job["lora"]:
         t.copy({f"lora_{name}": f"lora.{name}" for name in ("r", "alpha", "dropout", "modules_to_save")})
-        targets = listed(t.get("lora_target_modules", "all-linear"))
-        t.put("lora.targets", "all-linear" if targets == ["all-linear"] else targets, "lora_target_modules")
+        targets = shared.lora_targets(t.get("lora_target_modules", "all-linear"))
+        t.put("lora.targets", targets, "lora_target_modules")
         if not t.get("lora_target_modules"):
             t.notes.append(
                 "With no lora_target_modules, PEFT adapts only a few projections; this job adapts all."
@@ -109,13 +107,8 @@ def _adapter(t: Translation) -> None:
 
 
 def translate(t: Translation) -> None:
-    for key in _PREFERENCE_KEYS:
-        if t.get(key) is not None:
-            raise t.refuse_preferences(f"The key {key}")
-    if t.get("loss_type", "nll") not in _SUPERVISED_LOSSES:
-        raise t.refuse_preferences(f"loss_type: {t.get('loss_type')}")
-    if t.get("loss_type") != "dft":
-        t.needless("the loss is cross-entropy", "loss_type")
+    trainer = trainer_of(t)
+    translate_objective(t, trainer)
     t.put("model.name", t.path(t.get("model_name_or_path")), "model_name_or_path")
     t.copy({"model_revision": "model.revision"})
     if t.get("chat_template"):
@@ -124,9 +117,11 @@ def translate(t: Translation) -> None:
         t.put("model.chat_template", t.path(t.get("chat_template_path")), "chat_template_path")
     _adapter(t)
     _data(t)
+    if trainer == "sft":
+        _trained_tokens(t)
     shared.batch(t, "per_device_train_batch_size", 8, "packing", t.flag("packing"))
     t.put("train.epochs", t.number("num_train_epochs", 3), "num_train_epochs")
-    t.put("train.learning_rate", 2e-5)
+    t.put("train.learning_rate", LEARNING_RATES[trainer])
     shared.optimizer(t, "optim")
     shared.schedule(t, "lr_scheduler_type", "linear", warmup_ratio=0)
     shared.shared_keys(t)

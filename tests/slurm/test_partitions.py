@@ -1,13 +1,16 @@
 import pytest
 
-from shardrun.launcher.batch_script import script_for, time_limit, warning_seconds
+from shardrun.launcher.cluster.batch_script import script_for, time_limit
+from shardrun.launcher.cluster.sizing import choose_request, possible_requests
+from shardrun.launcher.cluster.submitting import usable_kinds
+from shardrun.launcher.cluster.warning import warning_seconds
 from shardrun.launcher.hardware import load_hardware
-from shardrun.launcher.sizing import choose_request, possible_requests
 from shardrun.slurm.allocation import current_allocation
-from shardrun.slurm.partitions import Partition, parse_gres, parse_sinfo
+from shardrun.slurm.partitions import Partition, parse_gres, parse_sinfo, without_reserved
 from shardrun.slurm.quantities import format_time, parse_time
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.run_folder import RunFolder
+from shardrun.trainer.run.folder import RunFolder
+from support.gpus import fake_torch
 from support.workloads import facts_of, job_with, workload
 
 HOUR = 3600
@@ -108,6 +111,36 @@ def test_in_a_mixed_partition_a_feature_picks_the_nodes():
     mixed = partition(("gpu:1", "ib,t4"), ("gpu:1", "ib,h100"))
     assert options("8b", mixed, "slurm.gpus=1")["constraint"] == "h100"
     assert options("1b", mixed, "slurm.constraint=t4")["plan"].precision == "fp16"
+
+
+def test_a_feature_tells_an_h100s_board():
+    (requests,) = possible_requests(job_with(["slurm.gpus=4"]), partition(("gpu:h100:4", "ib,pcie")))
+    assert {(each.hardware.devices[0].name, each.hardware.nvlink) for each in requests} == {
+        ("h100-pcie", False)
+    }
+
+
+def test_cards_that_torch_cannot_use_are_passed_over_or_refused(monkeypatch):
+    job = job_with()
+    v100s, a100s = possible_requests(job, partition(("gpu:v100:4", "x"), ("gpu:a100:4", "x")))
+    fake_torch(monkeypatch)
+    assert usable_kinds(job, [v100s, a100s], dry_run=False) == [a100s]
+    with pytest.raises(UserError, match="no kernels for v100"):
+        usable_kinds(job, [v100s], dry_run=False)
+    fake_torch(monkeypatch, cuda=None)
+    with pytest.raises(UserError, match="CPU build"):
+        usable_kinds(job, [a100s], dry_run=False)
+    assert usable_kinds(job, [a100s], dry_run=True) == [a100s]
+    assert usable_kinds(job_with(["slurm.container=image.sif"]), [a100s], dry_run=False) == [a100s]
+
+
+def test_what_a_site_keeps_for_the_system_is_not_counted():
+    shown = (
+        "NodeName=n00 CPUEfctv=60 CPUTot=64 CoreSpecCount=2 MemSpecLimit=1000 ThreadsPerCore=2\n"
+        "NodeName=n01 CPUTot=64 CoreSpecCount=4 ThreadsPerCore=2 Reason=try CoreSpecCount=9\n"
+    )
+    nodes = without_reserved(A100S.nodes[:3], shown)
+    assert [(node.cores, node.memory_mib) for node in nodes] == [(60, 999000), (56, 10**6), (64, 10**6)]
 
 
 def test_a_mig_slice_is_a_small_device():

@@ -3,14 +3,16 @@ from dataclasses import replace
 
 import pytest
 
-from shardrun.launcher.batch_script import with_plain_options
-from shardrun.slurm.script import Script, log_pattern, refuse_secrets, render
+from shardrun.launcher.cluster.batch_script import with_plain_options
+from shardrun.launcher.cluster.requeueing import RequeueRecord, write_record
+from shardrun.slurm.script import BatchScript, log_pattern, refuse_secrets, render
 from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.run.folder import RunFolder
 from support.runs import BIN
 from support.workloads import job_with
 
 AWKWARD = """/runs/a b"c' %j $(touch ran) `touch ran` #; é!"""
-SCRIPT = Script(
+SCRIPT = BatchScript(
     run=AWKWARD,
     options={"job-name": 'say "hi"', "exclusive": True, "requeue": False, "mail-type": "END,FAIL"},
     python="/opt/my env/python",
@@ -19,6 +21,7 @@ SCRIPT = Script(
     environment={"HF_HOME": "/scratch/$USER"},
     mounts=["/home/me", "/my data"],
     gpu_flag="--nv",
+    own_clock=("TIMES", 600),
 )
 
 
@@ -49,6 +52,16 @@ def test_values_stay_text(tmp_path):
         SCRIPT.python,
     ]
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("timed", "stops"), [(None, True), ("100 200", False), ("100 150", True)])
+def test_slurms_warning_is_ignored_only_while_the_job_times_this_allocation(tmp_path, timed, stops):
+    write_record(RunFolder(tmp_path), RequeueRecord(timed_allocation=timed))
+    lines = render(replace(SCRIPT, run=str(tmp_path))).splitlines()
+    kept = [line for line in lines if line.startswith(("run=", "job_times", "keeps_time", "TIMES", "trap"))]
+    program = "\n".join(["squeue() { echo 100 200; }", *kept, "kill -USR1 $$", 'echo "$TIMES"'])
+    assert subprocess.check_output(["bash", "-c", program], text=True) == "100 200 600\n"
+    assert (tmp_path / "STOP").exists() == stops
 
 
 def test_containers(tmp_path):

@@ -11,7 +11,7 @@ def count_tensors(folder):
     """Before each training pass, writes down the bytes of all tensors."""
 
     def count(module, inputs):
-        if type(module).__name__.removeprefix("FSDP") == "Root" and torch.is_grad_enabled():
+        if type(module).__name__.removeprefix("FSDP") == "Root" and module.training:
             gc.collect()
             tensors = (
                 getattr(t, "_local_tensor", t) for t in gc.get_objects() if issubclass(type(t), torch.Tensor)

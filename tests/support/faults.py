@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import time
+from contextlib import suppress
 
 import torch
 
@@ -20,12 +21,12 @@ def _on_module(class_name, action):
 
 
 def _on_training_pass(rank, number, action):
-    """On that rank, in its `number`-th forward pass with gradients, trial passes included."""
+    """On that rank, in its `number`-th forward pass in training mode, trial passes included."""
     passes = [0]
 
     def count(module, inputs, output):
-        passes[0] += torch.is_grad_enabled()
-        if passes[0] == number and torch.is_grad_enabled() and int(os.environ.get("RANK", 0)) == rank:
+        passes[0] += module.training
+        if passes[0] == number and module.training and int(os.environ.get("RANK", 0)) == rank:
             action()
 
     _on_module("LlamaRotaryEmbedding", count)
@@ -61,7 +62,7 @@ def small_device(tokens, after=0):
     passes = [0]
 
     def allocate(module, inputs, output):
-        passes[0] += torch.is_grad_enabled()
+        passes[0] += module.training
         if (
             passes[0] > after
             and output.shape[1] > tokens
@@ -76,3 +77,29 @@ def small_device(tokens, after=0):
 def small_disk(file_bytes):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (file_bytes, file_bytes))
+
+
+def list_checksummed_files(log):
+    """Appends the path of each checkpoint file that this rank verifies."""
+    from shardrun.trainer.checkpoint import integrity
+
+    checksum = integrity.file_checksum
+
+    def listing(path):
+        with log.open("a") as stream:
+            stream.write(f"{path}\n")
+        return checksum(path)
+
+    integrity.file_checksum = listing
+
+
+def fill_disk(folder, once_there_is):
+    """In the first forward pass that finds the path `once_there_is`, another program fills the disk of `folder`."""
+
+    def fill(*_):
+        if once_there_is.exists():
+            with suppress(OSError), (folder / "filler").open("ab", buffering=0) as file:
+                while file.write(bytes(4096)):
+                    pass
+
+    _on_module("LlamaRotaryEmbedding", fill)

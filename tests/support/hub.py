@@ -1,4 +1,7 @@
-"""A stand-in for the Hub on loopback: every model is gated, and uploads go to `files`."""
+"""A stand-in for the Hub on loopback: every model is gated, and uploads go to `files`.
+
+With `outage` set to a status, every question gets that answer.
+"""
 
 import base64
 import json
@@ -24,14 +27,15 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"" if self.command == "HEAD" else text)
 
     def do_HEAD(self):
-        self._reply(401, {"error": "restricted"}, X_Error_Code="GatedRepo")
+        if self.server.outage:
+            return self._reply(self.server.outage, {"error": "not now"})
+        return self._reply(401, {"error": "restricted"}, X_Error_Code="GatedRepo")
 
     def do_GET(self):
-        if "whoami" not in self.path:
+        if "whoami" not in self.path or self.server.outage:
             return self.do_HEAD()
-        return self._reply(
-            200, {"name": "me", "orgs": [], "auth": {"accessToken": {"role": self.server.role}}}
-        )
+        auth = {"accessToken": {"role": self.server.role}}
+        return self._reply(200, {"name": "me", "orgs": [], "isPro": self.server.pays, "auth": auth})
 
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -45,7 +49,7 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             return self._reply(200, {"files": files})
         if "/commit/" in self.path and hub.refuses_uploads:
-            return self._reply(400, {"error": "no room"})
+            return self._reply(403, {"error": "Private repository storage limit reached"})
         if "/commit/" in self.path:
             parts = [json.loads(line) for line in body.splitlines()]
             hub.files = {
@@ -66,6 +70,7 @@ def fake_hub():
         hub.address = f"http://127.0.0.1:{hub.server_port}"
         hub.variables = {"HF_ENDPOINT": hub.address, "HF_TOKEN": "hf_test", "HF_HUB_DISABLE_XET": "1"}
         hub.role, hub.refuses_uploads, hub.created, hub.files = "write", False, None, {}
+        hub.outage, hub.pays = None, False
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
             yield hub

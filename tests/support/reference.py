@@ -4,14 +4,13 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM
 
-from shardrun.trainer.data.prepare import prepare_data
-from shardrun.trainer.tasks import load_task
+from shardrun.trainer.tasks import model_spec, prepare_job
 
 
-def plain_training(job, steps, adapter=None):
+def plain_training(job, steps, adapter=None, model=None):
     """Each step's loss and gradient norm, and the weights at the end. The rate is constant."""
-    split = prepare_data(job, load_task(job).encoding()).train
-    model = AutoModelForCausalLM.from_pretrained(job.model.name, attn_implementation="eager")
+    split = prepare_job(job, model_spec(job))[1].train
+    model = model or AutoModelForCausalLM.from_pretrained(job.model.name, attn_implementation="eager")
     model = PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
@@ -29,12 +28,14 @@ def plain_training(job, steps, adapter=None):
         for index in batches[step % len(batches)]:
             ids, labels = torch.tensor(split[index].input_ids), torch.tensor(split[index].labels)
             total += torch.nn.functional.cross_entropy(
-                model(ids[None]).logits[0, :-1], labels[1:], reduction="sum"
+                model(ids[None], use_cache=False).logits[0, :-1], labels[1:], reduction="sum"
             )
             count += int((labels[1:] != -100).sum())
         (total / count).backward()
         losses.append(total.item() / count)
-        norms.append(float(torch.nn.utils.clip_grad_norm_(trained, job.train.max_grad_norm or torch.inf)))
+        norm = torch.cat([p.grad.flatten() for p in trained if p.grad is not None]).double().norm()
+        torch.nn.utils.clip_grads_with_norm_(trained, job.train.max_grad_norm or torch.inf, norm.float())
+        norms.append(float(norm))
         optimizer.step()
         optimizer.zero_grad()
     return losses, norms, get_peft_model_state_dict(model) if adapter else model.state_dict()

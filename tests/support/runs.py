@@ -17,7 +17,7 @@ import pytest
 
 from shardrun.ds_configs import preset
 from shardrun.trainer.config.job_file import load_job
-from shardrun.trainer.config.run_folder import RunFolder
+from shardrun.trainer.run.folder import RunFolder
 
 BIN = Path(sys.executable).parent
 _FORKS = multiprocessing.get_context("forkserver")
@@ -56,10 +56,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start(job, backend="single", ranks=1, offload="none", stop_at=None, before=None):
+def start(job, backend="single", ranks=1, offload="none", stop_at=None, before=None, scored=False):
     """`before` is a top-level function that each rank calls first."""
     run = RunFolder.of(job)
-    job_file = run.path.with_name(f"{run.path.name}.json")
+    job_file = run.path.with_name(f".{run.path.name}.json")  # Hidden, in case that folder is the data.
     job_file.write_text(json.dumps(job.to_dict()))
     shared = dict(os.environ, OMP_NUM_THREADS="1", PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}")
     if backend.startswith("zero"):
@@ -77,6 +77,7 @@ def start(job, backend="single", ranks=1, offload="none", stop_at=None, before=N
         shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
     arguments = [str(job_file), *(["--stop-at-step", str(stop_at)] if stop_at else [])]
+    arguments += ["--score-at-stop"] * scored
     processes = []
     for rank in range(ranks):
         own = {} if backend == "single" else {"RANK": str(rank), "LOCAL_RANK": str(rank)}

@@ -4,9 +4,9 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from shardrun.launcher.planner import Workload
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.data.examples import DataFacts
+from shardrun.trainer.memory.workload import Workload
 
 
 def _llama(hidden, intermediate, layers, heads, kv_heads, vocabulary):
@@ -37,12 +37,12 @@ def job_with(overrides=(), model="/model"):
 def shape_of(size, lora):
     from transformers import AutoConfig
 
-    from shardrun.trainer.fit.measuring import measure_model
-    from shardrun.trainer.tasks import load_task
+    from shardrun.trainer.memory.measuring import measure_model
+    from shardrun.trainer.tasks import model_spec
 
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.for_model(**CONFIGS[size]).save_pretrained(folder)
-        return measure_model(load_task(job_with({"lora": lora}, Path(folder))))
+        return measure_model(model_spec(job_with({"lora": lora}, Path(folder))))
 
 
 def facts_of(longest, mean=None, **others):

@@ -1,4 +1,4 @@
-"""Clears the lock that a process leaves when it is killed while compiling one of DeepSpeed's operations.
+"""Clears the stale lock that a process leaves when it is killed while compiling a DeepSpeed op.
 
 torch's lock is the mere existence of a file, so every later start would wait for it without end.
 """
@@ -14,7 +14,11 @@ from torch.utils.cpp_extension import get_default_build_root
 
 @contextmanager
 def compiling(operations: Collection[str]) -> Iterator[None]:
-    """Holds a share of a lock that ends with its process. Whoever gets all of it knows that no rank compiles."""
+    """Wraps code that may compile these DeepSpeed ops, and first deletes their stale lock files.
+
+    It holds a shared `flock`, which the system releases when the process ends. A process that can take that
+    lock exclusively knows that no rank is compiling, so any of torch's lock files is stale.
+    """
     root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root())
     with ExitStack() as stack:
         # The folder may be read-only, or on a disk without locks. Operations that are built already still load.

@@ -1,4 +1,4 @@
-"""A whole copy of the model on each rank, with gradients reduced once a step."""
+"""DDP: each rank holds a full copy of the model, and the gradients are all-reduced once per step."""
 
 import time
 from collections.abc import Iterable
@@ -15,13 +15,15 @@ from shardrun.trainer.backends.single import Single
 
 
 class Ddp(Single):
+    """Trains through torch's DistributedDataParallel, and times how long this rank waits for the others."""
+
     def _wrap(self, blocks: Iterable[nn.Module]) -> None:
         super()._wrap(blocks)
         # A model may have parts that text never reaches, such as a vision tower.
         options = DistributedDataParallelKwargs(
             broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=True
         )
-        # Autocast and loss scaling are the backend's own, so that an overflowed step can be done again.
+        # Autocast and loss scaling stay with the backend, so that an overflowed step can be retried.
         accelerator = Accelerator(mixed_precision="no", device_placement=False, kwargs_handlers=[options])
         self.wrapped = accelerator.prepare_model(self.wrapped)
         if not isinstance(self.wrapped, nn.parallel.DistributedDataParallel):

@@ -1,10 +1,12 @@
-"""Dynamic loss scaling for fp16. Unlike torch's, it leaves the loop free to do an overflowed step again."""
+"""Dynamic loss scaling for fp16. Unlike torch's GradScaler, it lets the loop retry an overflowed step."""
 
 _FIRST_SCALE = 2.0**16
 _STEPS_BEFORE_GROWTH = 1000
 
 
 class LossScale:
+    """The factor on the loss, which halves after an overflow and doubles after many good steps."""
+
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         self.value = _FIRST_SCALE if enabled else 1.0

@@ -1,4 +1,4 @@
-"""One process. The other backends that step a torch optimizer themselves build on it."""
+"""The backend for one process, which DDP and FSDP2 subclass."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,11 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from shardrun.trainer.backends.base import WEIGHT, Backend
+from shardrun.trainer.backends.gradient_norm import squared_norm
 from shardrun.trainer.backends.loss_scale import LossScale
-from shardrun.trainer.optimizers import build_optimizer
+from shardrun.trainer.backends.optimizers import build_optimizer
+from shardrun.trainer.backends.shards import FullTensor, Shard
 
 
 class Single(Backend):
+    """Trains with a torch optimizer, and does the clipping and the loss scaling itself."""
+
     def prepare(self, blocks: Iterable[nn.Module]) -> None:
         self._wrap(blocks)
         self._parameters = self._trained()
@@ -21,12 +25,13 @@ class Single(Backend):
         self._table_gradient = self._sum_embedding_rows()
 
     def _sum_embedding_rows(self) -> Tensor | None:
-        """On a CPU, a fresh gradient of the whole table in each pass costs as much as several layers.
+        """Makes the embedding's gradients sparse in a single CPU process, and returns the dense sum that they go into.
 
-        So a pass gives only its own rows, which autograd adds to a sum that is kept.
+        On a CPU, a new dense gradient of the whole table in each backward pass costs as much as several layers.
+        Returns None where this does not apply.
         """
         table = self.model.get_input_embeddings()
-        alone_on_cpu = self.plan.backend == "single" and self.ranks.device.type == "cpu"
+        alone_on_cpu = self.plan.traits.one_process and self.ranks.device.type == "cpu"
         if not (alone_on_cpu and isinstance(table, nn.Embedding) and table.weight.requires_grad):
             return None
         table.sparse, table.weight.grad = True, torch.zeros_like(table.weight)
@@ -47,7 +52,7 @@ class Single(Backend):
         return [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
 
     def _norm(self, gradients: list[Tensor]) -> float:
-        return float(torch.nn.utils.get_total_norm(gradients))
+        return float(squared_norm(gradients).sqrt())
 
     def update(self, learning_rate: float) -> float:
         gradients = self._gradients()
@@ -79,15 +84,21 @@ class Single(Backend):
                 if key != "step" and isinstance(value, Tensor):
                     yield name, key
 
-    def read(self, name: str, key: str) -> Tensor:
+    def shard(self, name: str, key: str) -> Shard:
         parameter = self._parameters[name]
-        return (parameter if key == WEIGHT else self._optimizer.state[parameter][key]).detach()
+        return self._shard_of(
+            (parameter if key == WEIGHT else self._optimizer.state[parameter][key]).detach()
+        )
 
-    def _like(self, parameter: Any, values: Tensor) -> Tensor:
-        return values.to(parameter.device, copy=True)
+    def _shard_of(self, held: Tensor) -> Shard:
+        replicas = self.ranks.rank, self.ranks.world_size
+        return Shard(tuple(held.shape), held.dtype, range(held.numel()), held.flatten, *replicas)
+
+    def _like(self, parameter: Any, values: FullTensor) -> Tensor:
+        return values.whole().to(parameter.device, copy=True)
 
     @torch.no_grad()
-    def write(self, name: str, key: str, values: Tensor) -> None:
+    def write(self, name: str, key: str, values: FullTensor) -> None:
         parameter = self._parameters[name]
         if key == WEIGHT:
             parameter.copy_(self._like(parameter, values))

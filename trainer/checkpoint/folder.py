@@ -1,113 +1,215 @@
-"""A checkpoint on disk, apart from its tensors: its state, its place among the others, whether it suits a job."""
+"""Checkpoint folders: their `state.json`, finding them, and checking that a job may resume one."""
 
-import os
+import json
 import re
-import shutil
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.run_folder import RunFolder, read_json
+from shardrun.trainer.config.open_keys import as_begun
+from shardrun.trainer.data.corrections import CORRECTIONS
+from shardrun.trainer.run.checksums import is_sealed, sealed
+from shardrun.trainer.run.events import Event
+from shardrun.trainer.run.files import read_json, sync, to_json, write_json
+from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.ownership import Written, is_inside
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:  # It would bring NumPy into the quick commands.
+    from shardrun.trainer.data.examples import PreparedData
+
+FORMAT_VERSION = 2
 STATE_FILE = "state.json"
+EVENTS_FILE = "events.json"
+INDEX_FILE = "index.json"
+STEP_FOLDER = r"step-(\d{6}|[1-9]\d{6,})"
+
+_OWN_FILE = re.compile(r"(state|events|index)\.json|part-\d+-\d+\.safetensors")
+
+
+class DamagedCheckpoint(UserError):
+    """A checkpoint's files are not as they were written."""
+
+    def __init__(self, folder: Path, cause: str) -> None:
+        self.finding = f"{folder} is damaged: {cause}."
+        super().__init__(f"{self.finding} Restore it from a copy, or use an earlier checkpoint.")
 
 
 class Best(BaseModel):
+    """The step with the best evaluation so far, and its value of the `eval.best` score."""
+
     step: int
     score: float
 
 
-class State(BaseModel):
+class CheckpointState(BaseModel):
+    """The contents of a checkpoint's `state.json`: everything that a resume needs besides the tensors."""
+
     format: int = FORMAT_VERSION
     step: int
     total_steps: int
     updates: int
-    """Steps that reached the weights: the optimizer's own count."""
+    """The optimizer's own step count, which leaves out skipped steps."""
     loss_scale: float
     precision: str
     best: Best | None = None
     job_fingerprint: str
     data_fingerprint: str
+    encoder_version: int = 2
+    """The `ENCODER_VERSION` that read the data. The default is that of the checkpoints that do not record it."""
     label_names: list[str] = []
     job: dict[str, Any]
-    tensors: dict[str, str]
-    """`<key>/<parameter name>` to the file that holds that tensor, whole."""
+    tensors: dict[str, str] = {}
+    """In format 1, maps `<key>/<parameter name>` to the file that holds that full tensor. Format 2 has an `index`."""
+    files: dict[str, Written] = {}
+    """Each of the checkpoint's other files, with its checksum. Empty in a checkpoint from before checksums."""
+    base_model: dict[str, str] = {}
+    """The `base_model.fingerprint` of the model that the run began from. Empty in such a checkpoint too."""
+    objective_inputs: dict[str, str] = {}
+    """A checksum of the user's objective, and of each file of a teacher or another reference, by what it is."""
 
 
 def checkpoint_path(run: RunFolder, step: int) -> Path:
     return run.checkpoints / f"step-{step:06d}"
 
 
+def files_by_name(folder: Path) -> list[str]:
+    """Returns the names in a folder that are a checkpoint's, for one whose state may be unreadable."""
+    return sorted(path.name for path in folder.glob("*") if _OWN_FILE.fullmatch(path.name))
+
+
+def step_folders(parent: Path) -> dict[int, Path]:
+    """Returns the checkpoints directly in `parent` by step, oldest first, but no folder of the user's files alone."""
+    named = {
+        int(path.name[5:]): path for path in parent.glob("step-*") if re.fullmatch(STEP_FOLDER, path.name)
+    }
+    return {step: named[step] for step in sorted(named) if files_by_name(named[step])}
+
+
 def saved_steps(run: RunFolder) -> list[int]:
-    names = (re.fullmatch(r"step-(\d+)", path.name) for path in run.checkpoints.glob("step-*"))
-    return sorted(int(match[1]) for match in names if match)
+    return list(step_folders(run.checkpoints))
 
 
 def latest_checkpoint(run: RunFolder) -> Path | None:
-    steps = saved_steps(run)
-    return checkpoint_path(run, steps[-1]) if steps else None
+    """Returns the newest checkpoint whose state can be read, or None if the run has no checkpoints.
+
+    Its tensors are not verified. Raises `UserError` if no state can be read.
+    """
+    findings = []
+    for folder in reversed(step_folders(run.checkpoints).values()):
+        try:
+            read_state(folder)
+        except DamagedCheckpoint as damage:
+            findings.append(damage.finding)
+        else:
+            return folder
+    if findings:
+        raise none_is_sound(findings)
+    return None
 
 
-def read_state(folder: Path) -> State:
-    values = read_json(folder / STATE_FILE)
-    if values.get("format", 0) > FORMAT_VERSION:
+def none_is_sound(findings: list[str]) -> UserError:
+    """The error for a run whose checkpoints are all damaged, given what was found in each."""
+    return UserError(
+        f"{' '.join(findings)} There is no earlier checkpoint. Restore one from a copy, or train with --restart."
+    )
+
+
+def write_state(folder: Path, state: CheckpointState) -> None:
+    """Writes `state.json` with a checksum of its own, so that one rename changes both."""
+    write_json(folder / STATE_FILE, sealed(json.loads(to_json(state.model_dump()))))
+    sync(folder / STATE_FILE)
+
+
+def read_state(folder: Path) -> CheckpointState:
+    """Reads a checkpoint's state. Raises `DamagedCheckpoint`, or `UserError` if it is too new or no checkpoint."""
+    if not files_by_name(folder):
         raise UserError(
-            f"{folder} was written by a newer shardrun (format {values['format']}). Upgrade to open it."
+            f"{folder} is not a checkpoint: it has no {STATE_FILE}. "
+            "Give a folder such as RUN/checkpoints/step-000120."
         )
     try:
-        state = State.model_validate(values)
+        values = read_json(folder / STATE_FILE)
+    except UserError:
+        raise DamagedCheckpoint(folder, f"{STATE_FILE} cannot be read") from None
+    if isinstance(version := values.get("format"), int) and version > FORMAT_VERSION:
+        raise UserError(f"{folder} was written by a newer shardrun (format {version}). Upgrade to open it.")
+    if (version not in (None, 1) or values.keys() & {"files", "checksum"}) and not is_sealed(values):
+        raise DamagedCheckpoint(folder, f"{STATE_FILE} does not match its checksum")
+    try:
+        state = CheckpointState.model_validate(values)
+        Job.model_validate(state.job)
     except ValidationError:
-        raise UserError(
-            f"{folder} is not a checkpoint: it has no valid {STATE_FILE}. Give a folder such as "
-            "RUN/checkpoints/step-000120, or delete this one to resume from the one before."
-        ) from None
-    for file in set(state.tensors.values()):
-        if not (folder / file).is_file():
-            raise UserError(
-                f"{folder / file} is missing. Delete {folder} to resume from the checkpoint before it."
-            )
+        if is_sealed(values):
+            raise UserError(f"{folder} was written by a newer shardrun. Upgrade to open it.") from None
+        raise DamagedCheckpoint(folder, f"{STATE_FILE} is {'not valid' if values else 'missing'}") from None
+    if not (state.files or state.tensors):
+        raise DamagedCheckpoint(folder, f"{STATE_FILE} is not valid")
+    if not all(map(is_inside, [*state.files, *state.tensors.values()])):
+        raise DamagedCheckpoint(folder, f"{STATE_FILE} names a file outside it")
     return state
 
 
-def check_same_job(folder: Path, state: State, job: Job) -> None:
-    if changed := changed_keys(Job.model_validate(state.job), job):
+def saved_events(folder: Path, state: CheckpointState) -> list[Event]:
+    """Returns the run's events as they were when this checkpoint was saved, if it holds them."""
+    return read_json(folder / EVENTS_FILE)["events"] if EVENTS_FILE in state.files else []
+
+
+def check_same_job(folder: Path, state: CheckpointState, job: Job) -> None:
+    """Raises `UserError` if the job differs from the checkpoint's in a key that a resume may not change."""
+    if changed := changed_keys(as_begun(Job.model_validate(state.job), state.job), as_begun(job, state.job)):
         raise UserError(
             f"{folder} belongs to another job: {'; '.join(changed)}. "
             "Undo that to resume, set another `output`, or pass --restart to delete the old run."
         )
 
 
-def check_same_data(folder: Path, state: State, fingerprint: str, total_steps: int) -> None:
-    if state.data_fingerprint != fingerprint:
+def check_same_objective(folder: Path, state: CheckpointState, inputs: Mapping[str, str]) -> None:
+    """Raises `UserError` if the `objective_inputs` are not those that the checkpoint was trained with."""
+    then = state.objective_inputs
+    if changed := [name for name in {**then, **inputs} if then.get(name) != inputs.get(name)]:
+        raise UserError(
+            f"{changed[0]} has changed since {folder} was saved. Restore it to resume, "
+            "set another `output`, or pass --restart."
+        )
+
+
+def _check_corrections(
+    folder: Path, state: CheckpointState, job: Job, corrections: Mapping[str, int]
+) -> None:
+    """For examples that differ from the checkpoint's. Passes only if corrections explain it, and the job accepts."""
+    newer = [
+        f"  {CORRECTIONS[name].description} ({f'{rows:,} of the training rows' if rows else 'held-out rows only'})"
+        for name, rows in corrections.items()
+        if CORRECTIONS[name].version > state.encoder_version
+    ]
+    if not newer:
         raise UserError(
             f"{folder} was trained on other examples: the contents of data.train, data.eval or data.test, or the "
             "tokenizer, have changed. Restore them to resume, set another `output`, or pass --restart."
         )
+    if not job.checkpoint.accept_corrections:
+        lines = [
+            f"{folder} was trained before shardrun corrected how some of these rows are read:",
+            *newer,
+            "To go on from it with the corrected rows, set checkpoint.accept_corrections=true; the curve will differ "
+            "from here on. To train on them from the start, pass --restart. `eval` and `export` work as they are.",
+        ]
+        raise UserError("\n".join(lines))
+
+
+def check_same_data(
+    folder: Path, state: CheckpointState, job: Job, data: "PreparedData", total_steps: int
+) -> None:
+    """Raises `UserError` if the checkpoint was trained on other examples, or is past the job's last step."""
+    if state.data_fingerprint != data.fingerprint:
+        _check_corrections(folder, state, job, data.corrections)
     if state.step > total_steps:
         raise UserError(
             f"{folder} is at step {state.step}, past this job's {total_steps} steps. "
             "Raise train.max_steps or train.epochs, or pass --restart."
         )
-
-
-def remove(folder: Path) -> None:
-    """Hidden first, so that a kill halfway leaves no part of it to be resumed from."""
-    hidden = folder.with_name(f".{folder.name}.{os.urandom(4).hex()}")
-    folder.rename(hidden)
-    shutil.rmtree(hidden)
-
-
-def remove_leftovers(run: RunFolder) -> None:
-    for folder in run.checkpoints.glob(".step-*"):
-        shutil.rmtree(folder)
-
-
-def rotate(run: RunFolder, keep: int, best: Best | None) -> None:
-    for step in saved_steps(run)[:-keep]:
-        if best is None or step != best.step:
-            remove(checkpoint_path(run, step))

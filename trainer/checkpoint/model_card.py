@@ -1,4 +1,4 @@
-"""The model card: Hub metadata, and how the model came to be."""
+"""The model card: the Hub's metadata, and a record of how the model was trained."""
 
 import hashlib
 import json
@@ -9,23 +9,27 @@ from typing import Any
 import jinja2
 from huggingface_hub import ModelCardData
 
+from shardrun.trainer.checkpoint.serving import beyond_lora, vllm_command
 from shardrun.trainer.config.job import Job, Source
-from shardrun.trainer.config.run_folder import RunFolder
+from shardrun.trainer.config.model_files import ModelFiles
+from shardrun.trainer.config.text_table import visible
 from shardrun.trainer.config.units import format_duration, format_size
-from shardrun.trainer.model.files import ModelFiles
-
-_PIPELINES = {"causal-lm": "text-generation", "seq2seq": "text-generation"}
+from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.run.events import read_log
+from shardrun.trainer.run.files import read_json
+from shardrun.trainer.run.folder import RunFolder
 
 
 def _code(value: Any) -> str:
     """The user's text as inline code, fit for a table's cell."""
-    text = " ".join((value if isinstance(value, str) else json.dumps(value)).split()).replace("|", "\\|")
+    text = visible(value if isinstance(value, str) else json.dumps(value))
+    text = " ".join(text.split()).replace("|", "\\|")
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
 
 
 def _public_name(name: str) -> str:
-    """A card may be published, and a path on the trainer's disk is nobody else's business."""
+    """Cuts a local path down to its last part, since the card may be published."""
     return Path(name).name if Path(name).is_absolute() else name
 
 
@@ -33,8 +37,25 @@ def _hub_ids(sources: list[Source]) -> list[str]:
     return list(dict.fromkeys(source.path for source in sources if not Path(source.path).is_absolute()))
 
 
-def _metadata(job: Job, files: ModelFiles, adapter: bool, scores: dict[str, dict[str, float]]) -> str:
-    pipeline = _PIPELINES.get(job.task, job.task)
+def _objective_tags(job: Job) -> list[str]:
+    return (
+        []
+        if job.objective.is_own or job.objective == Job.model_fields["objective"].default
+        else [job.objective.name]
+    )
+
+
+def _objective_settings(job: Job) -> dict[str, Any]:
+    options = job.objective.options
+    if second := job.objective.second_model:
+        options[second[0]] = _public_name(second[1].name)
+    return {"objective": _public_name(job.objective.name)} | {
+        f"objective.{key}": options[key] for key in options
+    }
+
+
+def _metadata(job: Job, files: ModelFiles, library: str, scores: dict[str, dict[str, float]]) -> str:
+    pipeline = job.traits.pipeline
     results = [
         {
             "task": {"type": pipeline},
@@ -50,22 +71,35 @@ def _metadata(job: Job, files: ModelFiles, adapter: bool, scores: dict[str, dict
     ]
     index: dict[str, Any] = {"model-index": [{"name": job.name, "results": results}]} if results else {}
     data = ModelCardData(
-        library_name="peft" if adapter else "transformers",
+        library_name=library,
         pipeline_tag=pipeline,
         base_model=None if Path(files.name).is_absolute() else files.name,
         datasets=_hub_ids(job.data.train) or None,
-        tags=["shardrun", *(["lora"] if job.lora else [])],
+        tags=["shardrun", *(["lora"] if job.lora else []), *_objective_tags(job)],
         **index,
     )
     return data.to_yaml()
 
 
 def model_card(
-    job: Job, files: ModelFiles, auto_class: str, folder: Path, step: int, scores: dict[str, dict[str, float]]
-) -> str:
-    run, adapter = RunFolder.of(job), (folder / "adapter_config.json").exists()
-    plan, steps = run.read_plan(), [event for event in run.events("step") if event["step"] <= step]
+    job: Job, spec: ModelSpec, folder: Path, step: int, scores: dict[str, dict[str, float]],
+    gguf: dict[str, str] | None = None,
+) -> str:  # fmt: skip
+    """Renders the README.md of the export in `folder`, whose other files must already be there.
+
+    `gguf` describes a GGUF file: its `kind`, the `command` that serves it, and the `verdict` of its check.
+    """
+    run, files, adapter = RunFolder.of(job), spec.files, read_json(folder / "adapter_config.json")
+    location, serves = job.export.hub or "path/to/this/folder", job.traits.causal and job.traits.generates
+    events = read_log(run.metrics_file).events
+    plan, steps = run.read_plan(), [e for e in events if e["event"] == "step" and e["step"] <= step]
     settings = {f"train.{key}": value for key, value in job.to_dict()["train"].items() if value is not None}
+    if job.train.schedule != "wsd":
+        settings = {key: value for key, value in settings.items() if not key.startswith("train.decay_")}
+    if job.model.freeze:
+        settings["model.freeze"] = job.model.freeze
+    if job.objective.name != job.traits.objective:
+        settings = _objective_settings(job) | settings
     if job.lora:
         saved = files.adapter_config()
         kept = {"r": saved["r"], "alpha": saved["lora_alpha"]} if saved else job.lora.model_dump()
@@ -77,11 +111,13 @@ def model_card(
         ),
         "Data": ", ".join(_code(_public_name(source.path)) for source in job.data.train),
         "Steps": f"{step:,}, over {sum(event['tokens'] for event in steps):,} tokens",
-        "Size": format_size(sum(file.stat().st_size for file in folder.glob("*.safetensors"))),
+        "Size": format_size(
+            sum(file.stat().st_size for file in folder.glob("*.gguf" if gguf else "*.safetensors"))
+        ),
         "Training time": format_duration(sum(event["seconds"] for event in steps)),
     }
     if plan:
-        flops = plan.flops_per_token * sum(event["computed_tokens"] for event in steps)
+        flops = plan.flops_per_token * sum(event.get("computed_tokens") or 0 for event in steps)
         facts |= {
             "Parameters": f"{plan.parameters.trainable:,} trained, of {plan.parameters.total:,}",
             "Hardware": f"{_code(plan.hardware)}, {plan.backend} on {plan.world_size}, {plan.precision}",
@@ -94,13 +130,16 @@ def model_card(
     )
     environment.filters["code"] = _code
     return environment.get_template("model_card.md.jinja").render(
-        metadata=_metadata(job, files, adapter, scores),
+        metadata=_metadata(job, files, "gguf" if gguf else "peft" if adapter else "transformers", scores),
         job=job,
         adapter=adapter,
         has_config=(folder / "config.json").exists(),
         generates=(folder / "generation_config.json").exists(),
-        auto_class=auto_class,
-        location=json.dumps(job.export.hub or "path/to/this/folder"),
+        auto_class=spec.auto_class,
+        location=json.dumps(location),
+        gguf=gguf,
+        beyond_lora=beyond_lora(adapter),
+        vllm=vllm_command(job, spec, _public_name(files.name), location, adapter) if serves else None,
         facts=facts,
         scores=scores,
         settings=settings | {"model.quantization": job.model.quantization},

@@ -1,132 +1,93 @@
-"""Writing and reading a checkpoint's tensors. Each is stored whole, so any layout can take its slice."""
+"""Reads a checkpoint's tensors, in any format. A rank reads only the pieces that overlap its own shards."""
 
-import errno
-import os
-import shutil
-from collections.abc import Callable, Iterator
-from itertools import groupby
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from shardrun.trainer.backends.base import WEIGHT, Backend
-from shardrun.trainer.checkpoint.folder import STATE_FILE, State
+from shardrun.trainer.backends.base import Backend
+from shardrun.trainer.backends.shards import FullTensor
+from shardrun.trainer.checkpoint.folder import CheckpointState, DamagedCheckpoint
+from shardrun.trainer.checkpoint.index import WEIGHTS, read_index
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.run_folder import write_json
+from shardrun.trainer.run.progress import counted
 
-# The most that a rank holds on the host at once while saving, unless one tensor is larger.
-_FILE_BYTES = 2**28
-
-
-class SaveError(Exception):
-    """The checkpoint could not be written. Those before it are untouched."""
+# Files stay mapped between reads, since a file of adapters has a long header, up to about this many bytes of them.
+_MAPPED_BYTES = 2**28
+_MOST_MAPPED_FILES = 512
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # Some network file systems cannot sync a folder.
-            raise
-    finally:
-        os.close(descriptor)
+class SavedTensors:
+    """The tensors of one verified checkpoint, which are read from memory-mapped files as they are asked for."""
 
-
-class _Attempt:
-    """A rank whose disk fails must still join the remaining collectives, so the error is kept for later."""
-
-    def __init__(self) -> None:
-        self.error: str | None = None
-
-    def __call__(self, action: Callable[[], object]) -> None:
-        try:
-            if self.error is None:
-                action()
-        except (OSError, SafetensorError) as error:
-            self.error = str(error)
-
-
-def _write_tensors(backend: Backend, folder: Path, attempt: _Attempt) -> dict[str, str]:
-    """Deals the tensors out to the ranks, which write side by side in rounds."""
-    ranks, index, round_number = backend.ranks, {}, 0
-    mine: dict[str, Tensor] = {}
-    held_bytes = [0] * ranks.world_size
-
-    def file_of(rank: int) -> str:
-        return f"part-{round_number:04d}-{rank:04d}.safetensors"
-
-    def flush() -> None:
-        if mine:
-            attempt(lambda: save_file(mine, folder / file_of(ranks.rank)))
-            attempt(lambda: _sync(folder / file_of(ranks.rank)))
-        mine.clear()
-
-    for name, key in backend.state():
-        values, owner = backend.read(name, key), held_bytes.index(min(held_bytes))
-        if held_bytes[owner] + values.nbytes > _FILE_BYTES and held_bytes[owner]:
-            flush()
-            round_number, held_bytes, owner = round_number + 1, [0] * ranks.world_size, 0
-        held_bytes[owner] += values.nbytes
-        index[f"{key}/{name}"] = file_of(owner)
-        if owner == ranks.rank:
-            # safetensors refuses shared storage, and 8-bit moments share their small tables.
-            mine[f"{key}/{name}"] = values.to("cpu", copy=values.nbytes <= 4096).contiguous()
-        ranks.beat()
-    flush()
-    return index
-
-
-def save_checkpoint(backend: Backend, folder: Path, state: State) -> None:
-    """On every rank. The folder appears complete, or not at all."""
-    ranks, partial, attempt = backend.ranks, folder.with_name(f".{folder.name}.partial"), _Attempt()
-    attempt(lambda: partial.mkdir(parents=True, exist_ok=True))
-    state = state.model_copy(update={"tensors": _write_tensors(backend, partial, attempt)})
-    attempt.error = next(filter(None, ranks.gather(attempt.error)), None)
-    if ranks.is_first:
-        attempt(lambda: write_json(partial / STATE_FILE, state.model_dump()))
-        attempt(lambda: _sync(partial / STATE_FILE))
-        attempt(lambda: _sync(partial))
-        attempt(lambda: partial.rename(folder))
-        attempt(lambda: _sync(folder.parent))
-        shutil.rmtree(partial, ignore_errors=True)
-    if error := ranks.from_first(attempt.error):
-        raise SaveError(
-            f"Cannot save {folder}: {error}. The earlier checkpoints are whole: "
-            "free some disk space, then run the same command to resume."
+    def __init__(self, folder: Path, state: CheckpointState) -> None:
+        self._folder, self._index = folder, read_index(folder, state)
+        largest = max((file.size for file in state.files.values()), default=_MAPPED_BYTES)
+        self._open = lru_cache(min(_MAPPED_BYTES // largest or 1, _MOST_MAPPED_FILES))(
+            lambda file: safe_open(folder / file, "pt")
         )
 
-
-def stored_tensors(folder: Path, state: State, weights: bool) -> Iterator[tuple[str, str, Tensor]]:
-    """The weights, or else the optimizer's state, as (name, key, values) mapped from their files."""
-    wanted = [entry for entry in state.tensors if entry.startswith(f"{WEIGHT}/") == weights]
-    for file, entries in groupby(
-        sorted(wanted, key=state.tensors.__getitem__), key=state.tensors.__getitem__
-    ):
+    @contextmanager
+    def _reading(self, file: str) -> Iterator[Any]:
         try:
-            with safe_open(folder / file, "pt") as tensors:
-                for entry in entries:
-                    key, _, name = entry.partition("/")
-                    yield name, key, tensors.get_tensor(entry)
+            yield self._open(file)
         except SafetensorError as error:
+            raise DamagedCheckpoint(self._folder, f"{file} cannot be read ({error})") from None
+
+    def _read(self, entry: str, elements: range) -> Tensor:
+        _, starts, files = self._index[entry]
+        if not elements:
+            return torch.empty(0)
+        result = None
+        for at in range(bisect_right(starts, elements.start) - 1, bisect_left(starts, elements.stop)):
+            with self._reading(files[at]) as tensors:
+                piece = tensors.get_tensor(entry).flatten()
+            first = max(elements.start, starts[at])
+            part = piece[first - starts[at] : elements.stop - starts[at]]
+            if len(part) == len(elements):
+                return part
+            result = part.new_empty(len(elements)) if result is None else result
+            result[first - elements.start :][: len(part)] = part
+        assert result is not None
+        return result
+
+    def _tensor(self, entry: str) -> FullTensor:
+        shape, _, files = self._index[entry]
+        if shape is None:
+            with self._reading(files[0]) as tensors:
+                shape = tuple(tensors.get_slice(entry).get_shape())
+        return FullTensor(shape, partial(self._read, entry))
+
+    def _entries(self, weights: bool) -> list[str]:
+        wanted = (entry for entry in self._index if entry.startswith(WEIGHTS) == weights)
+        return sorted(wanted, key=lambda entry: self._index[entry].files[:1])
+
+    def weights(self) -> dict[str, FullTensor]:
+        """The trained weights, by parameter name."""
+        return {entry.removeprefix(WEIGHTS): self._tensor(entry) for entry in self._entries(weights=True)}
+
+    def check_fits(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        """Raises `UserError` unless the checkpoint holds exactly the parameters that the model trains."""
+        stored = {(name, tensor.shape) for name, tensor in self.weights().items()}
+        if differing := stored ^ {(name, tuple(shape)) for name, shape in shapes.items()}:
             raise UserError(
-                f"{folder / file} is damaged ({error}). Delete {folder} to resume from the checkpoint before it."
-            ) from None
+                f"{self._folder} and this model do not train the same weights, such as {min(differing)[0]}. "
+                "Check that the files of model.name have not changed."
+            )
 
-
-def check_fits(folder: Path, state: State, trained_names: set[str]) -> None:
-    stored = {entry.partition("/")[2] for entry in state.tensors if entry.startswith(f"{WEIGHT}/")}
-    if stored != trained_names:
-        raise UserError(
-            f"{folder} and this model do not train the same weights, such as {min(stored ^ trained_names)}. "
-            "Check that the files of model.name have not changed."
-        )
-
-
-def restore(backend: Backend, folder: Path, state: State, weights: bool) -> None:
-    check_fits(folder, state, set(backend.shapes))
-    for name, key, values in stored_tensors(folder, state, weights):
-        backend.write(name, key, values)
-        backend.ranks.beat()
+    def restore(self, backend: Backend, weights: bool) -> None:
+        """Loads this rank's shards of the weights, a collective, or with `weights` false of the optimizer state."""
+        self.check_fits(backend.shapes)
+        entries = self._entries(weights)
+        for entry in counted(entries, len(entries), "saved tensors"):
+            key, _, name = entry.partition("/")
+            backend.write(name, key, self._tensor(entry))
+            backend.ranks.beat()
+        if weights:
+            backend.use_written_weights()

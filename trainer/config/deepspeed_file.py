@@ -1,4 +1,8 @@
-"""A DeepSpeed config, a preset or the user's own: what it decides, and the values that the job decides."""
+"""Reconciling a DeepSpeed config, a preset or the user's own, with the job.
+
+The config decides the backend, the offload and the precision. The job decides everything that affects what is
+learned, such as the learning rate and the batch size.
+"""
 
 import copy
 from collections.abc import Mapping
@@ -13,10 +17,21 @@ from shardrun.trainer.config.yaml_text import read_mapping
 Config = dict[str, Any]
 
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+# Settings that would change what is learned: each has its harmless values, and the effect of any other.
+_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "zero_optimization.offload_optimizer.ratio": (
+        (1,),
+        "steps a part of the weights with a second optimizer",
+    ),
+    "zero_optimization.offload_optimizer.super_offload": ((False,), "replaces the optimizer"),
+    "zero_optimization.zenflow": ((), "replaces the optimizer"),
+    "zero_optimization.reflow": ((), "replaces the optimizer"),
+    "data_types.buffer_dtype": (("fp32", "float32"), "rounds buffers such as the rotary frequencies"),
+}
 
 
 def launched_config(environment: Mapping[str, str]) -> Config:
-    """What `accelerate launch` was told of DeepSpeed: a file, or a few keys of its own config."""
+    """Return the DeepSpeed config that `accelerate launch` was given, as a file or as keys of its own config."""
     file = environment.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
     if file != "none":
         return read_mapping(Path(file))
@@ -37,7 +52,7 @@ def launched_config(environment: Mapping[str, str]) -> Config:
 
 
 def _value(config: Config, key: str) -> Any:
-    """None where the file leaves the key to us."""
+    """Look up a dotted key. Returns None if it is absent or "auto"."""
     value: Any = config
     for part in key.split("."):
         value = value.get(part) if isinstance(value, dict) else None
@@ -45,7 +60,10 @@ def _value(config: Config, key: str) -> Any:
 
 
 def decided_by(config: Config, origin: str) -> dict[str, tuple[str, str]]:
-    """For each `execution` key that the config settles: its value, and the config's own words."""
+    """Map each `execution` key that the config decides to its value and to the setting that implies it.
+
+    The setting is quoted in error messages, as is `origin`, which names the config.
+    """
     stage = _value(config, "zero_optimization.stage")
     if stage not in (1, 2, 3):
         raise UserError(
@@ -67,7 +85,10 @@ def decided_by(config: Config, origin: str) -> dict[str, tuple[str, str]]:
 
 
 def pinned(job: Job, decided: Mapping[str, tuple[Any, str]], origin: str) -> Job:
-    """The job with those keys pinned. Where the job pins another value, the error names both keys."""
+    """Return the job with the `execution` keys in `decided` set.
+
+    Raises `UserError`, naming both settings, if the job already sets one of them to another value.
+    """
     for key, (value, words) in decided.items():
         if (asked := getattr(job.execution, key)) not in ("auto", value):
             raise UserError(
@@ -77,7 +98,13 @@ def pinned(job: Job, decided: Mapping[str, tuple[Any, str]], origin: str) -> Job
 
 
 def check_agreement(config: Config, job: Job, origin: str) -> None:
-    """The job says what is learned, so the file may repeat its values and may not differ from them."""
+    """Raise `UserError` if the config contradicts the job's hyperparameters or has an unsupported setting.
+
+    The job decides what is learned, so the config may only repeat its values or leave them "auto".
+    """
+    for key, (harmless, effect) in _UNSUPPORTED.items():
+        if (value := _value(config, key)) not in (None, *harmless):
+            raise UserError(f"{origin} has {key}: {value}, which {effect}. Remove it.")
     train, kind = job.train, _value(config, "optimizer.type")
     schedule = _value(config, "scheduler.type")
     if kind and str(kind).lower().replace("fused", "") in ("adam", "adamw"):
@@ -113,7 +140,7 @@ def _without_auto(config: Config) -> Config:
 
 
 def completed_config(config: Config, job: Job, plan: Plan) -> Config:
-    """With no `auto` left. Completing a completed config changes nothing."""
+    """Return the config to give DeepSpeed, with no "auto" left. Applying this twice changes nothing."""
     config = copy.deepcopy(config)
     zero, square = config["zero_optimization"], plan.hidden_size**2
     sizes = {
@@ -130,7 +157,7 @@ def completed_config(config: Config, job: Job, plan: Plan) -> Config:
         elif isinstance(value, float) and value.is_integer():
             zero[key] = int(value)
     config = _without_auto(config)
-    # The loop builds the optimizer, sets the rate and says where a step ends.
+    # The training loop builds the optimizer, sets the learning rate and handles gradient accumulation.
     for key in ("optimizer", "scheduler", "train_batch_size"):
         config.pop(key, None)
     config |= {

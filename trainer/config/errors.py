@@ -1,4 +1,4 @@
-"""The one error type for what the user can fix, and the exit statuses."""
+"""shardrun's exception types and exit statuses, and the message for a missing extra."""
 
 import shlex
 import sys
@@ -9,16 +9,30 @@ class UserError(Exception):
     """The job, the data or the hardware cannot work. The message names the cause and the remedy."""
 
 
+class BackendError(Exception):
+    """The planned backend gives wrong results on this machine. The launcher then tries another."""
+
+
 class Exit(IntEnum):
+    """The exit statuses of the commands and of the ranks."""
+
     DONE = 0
     FAILED = 1
     REFUSED = 2
+    """The job cannot work as given: a `UserError`."""
     STOPPED = 3
+    """The run was stopped before its end, and can be resumed."""
 
 
 def install_command(extra: str) -> str:
-    """By this Python, whose pip finds shardrun installed, however it got there, and adds only the extra."""
-    return shlex.join([sys.executable, "-m", "pip", "install", f"shardrun[{extra}]"])
+    """Return the pip command that installs one of shardrun's extras.
+
+    It uses this interpreter's pip, which finds shardrun installed, however it got there, and adds only the
+    extra.
+    """
+    built_against_torch = {"flash", "causal-conv1d", "mamba-ssm"} & set(extra.split(","))
+    flags = ["--no-build-isolation"] if built_against_torch else []
+    return shlex.join([sys.executable, "-m", "pip", "install", *flags, f"shardrun[{extra}]"])
 
 
 def missing_extra(package: str, extra: str, needed_for: str) -> UserError:

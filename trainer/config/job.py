@@ -1,8 +1,10 @@
 """The job's schema. Each key's docstring is its entry in the reference and in the JSON Schema."""
 
+# ruff: noqa: RUF012 (pydantic copies a mutable default)
+
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from shardrun.trainer.config.job_values import (
     Amount,
@@ -11,6 +13,7 @@ from shardrun.trainer.config.job_values import (
     AutoFlag,
     Count,
     Duration,
+    EncodingName,
     Fraction,
     MemoryLimit,
     Positive,
@@ -21,54 +24,58 @@ from shardrun.trainer.config.job_values import (
     listed,
     named,
 )
+from shardrun.trainer.config.objective import ObjectiveSettings, from_bare_name
+from shardrun.trainer.config.patterns import check_pattern
+from shardrun.trainer.config.section import Section
+from shardrun.trainer.config.traits import (
+    OPTIMIZERS,
+    TASKS,
+    AutoOrBackend,
+    Offload,
+    OptimizerName,
+    OptimizerTraits,
+    TaskName,
+    TaskTraits,
+)
 
-TaskName = Literal[
-    "causal-lm", "seq2seq", "text-classification", "token-classification", "question-answering"
-]
-BackendName = Literal["single", "ddp", "zero1", "zero2", "zero3", "fsdp"]
-Offload = Literal["none", "optimizer", "all"]
 Precision = Literal["bf16", "fp16", "fp32"]
 Attention = Literal["flash", "sdpa", "eager"]
+Kernels = Literal["fused", "plain"]
 Role = Literal[
     "messages", "tools", "prompt", "response", "text", "text_pair", "label", "source", "target",
-    "tokens", "tags", "question", "context", "answers",
+    "tokens", "tags", "question", "context", "answers", "chosen", "rejected",
 ]  # fmt: skip
-Columns = dict[Role, Annotated[Text | list[Text], expect("a column's name or a list of them")]]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _blank_is_default(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        return {
-            key: value for key, value in values.items() if value is not None or key not in cls.model_fields
-        }
+Columns = dict[Role, Annotated[Text | list[Text], expect("a column's name or number, or a list of them")]]
 
 
 class Model(Section):
+    """The pretrained model to start from."""
+
     name: Text
     """A Hub id or a folder. An adapter's folder continues that adapter."""
     revision: Text | None = None
     """A branch, tag or commit. The run records the commit, so that a resume gets the same weights."""
     quantization: Literal["none", "8bit", "4bit"] = "none"
-    """Holds the frozen weights in 8 bits, or in 4 (NF4, double quantization). Needs LoRA."""
+    """Quantizes the frozen weights to 8 bits, or to 4 (NF4, double quantization). Needs LoRA."""
     chat_template: Text | None = None
     """`chatml` (built in, with tools and reasoning), a file or a model id. Absent: the tokenizer's."""
     template_args: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking`."""
     add_tokens: Texts = []
     """Tokens to add to the vocabulary. Their embeddings are trained, with LoRA too."""
+    freeze: Texts = []
+    """[Patterns](training.md#choosing-what-trains) of the parameters that a full fine-tune leaves as they are."""
     trust_remote_code: bool = False
     """Lets the model's repository run its own Python code."""
     config: dict[str, Any] = {}
     """Overrides of the model's `config.json`, such as dropout."""
+    legacy: bool = False
+    """Builds the model as the first release did, whose runs set this when they resume. See [models.md](models.md)."""
 
 
 class Lora(Section):
+    """The LoRA adapters."""
+
     r: Count = 16
     """The adapters' rank."""
     alpha: Positive = 32
@@ -76,7 +83,11 @@ class Lora(Section):
     dropout: Fraction = 0.0
     """Dropout on the adapters' input."""
     targets: Annotated[Text | list[Text], expect("all-linear or a list of module names")] = "all-linear"
-    """`all-linear`, or the names of the modules to adapt."""
+    """`all-linear`, or names or [patterns](training.md#choosing-what-trains) of the modules to adapt."""
+    variant: Literal["plain", "rslora", "dora"] = "plain"
+    """`rslora` scales by `alpha / sqrt(r)`. `dora` also trains each output's magnitude, and is served merged."""
+    expert_rank: Annotated[Auto | Whole, expect("auto or a whole number")] = "auto"
+    """The rank for each expert of a mixture. `auto` is `r` over the experts that a token uses; 0 leaves them alone."""
     bias: Literal["none", "all", "lora_only"] = "none"
     """Which of the model's biases are trained too."""
     modules_to_save: Texts = []
@@ -84,6 +95,8 @@ class Lora(Section):
 
 
 class Source(Section):
+    """One source of rows: local files or a Hub data set."""
+
     path: Text
     """A file, glob, folder, `save_to_disk` folder or Hub id."""
     subset: Text | None = None
@@ -93,7 +106,11 @@ class Source(Section):
     revision: Text | None = None
     """The Hub data set's branch, tag or commit."""
     columns: Columns = {}
-    """As `data.columns`, for this source alone."""
+    """Like `data.columns`, for this source only."""
+    encoding: EncodingName | None = None
+    """Like `data.encoding`, for this source only."""
+    header: bool | None = None
+    """Like `data.header`, for this source only."""
     weight: Positive = 1.0
     """Passes over this source in each epoch; 0.5 draws a new random half each epoch."""
 
@@ -104,39 +121,57 @@ Sources = Annotated[
 
 
 class Data(Section):
+    """The data, and how its rows become examples."""
+
     train: Annotated[Sources, Field(min_length=1)]
-    """A source or a list of them."""
+    """The training data: a source or a list of them."""
     eval: Sources = []
-    """Scored while training. Absent: rows held out of `train`, at random."""
+    """The validation data, scored during training. Absent: a random hold-out from `train`."""
     test: Sources = []
-    """Scored once, at the end."""
+    """The test data, scored once at the end."""
     eval_size: Annotated[Auto | Whole | Fraction, expect("auto, a number of rows or a fraction")] = "auto"
-    """Rows or a fraction to hold out. `auto` is 5%, at most 1,000 rows; 0 is none."""
+    """The size of the hold-out, in rows or as a fraction. `auto` is 5%, at most 1,000 rows; 0 is none."""
     columns: Columns = {}
-    """Role to column or columns, where detection is not enough."""
+    """Maps a role, such as `prompt`, to its column or columns, by name or by number from 1."""
+    encoding: EncodingName | None = None
+    """The encoding of text files, such as `cp1251` or `shift_jis`, where detection is not enough."""
+    header: AutoFlag = "auto"
+    """Whether a table has a header. With `false` its first row is data, and `data.columns` takes numbers."""
     system: Text | None = None
     """A system prompt for rows that have none."""
     train_on: Literal["replies", "last", "all"] = "replies"
     """Which tokens of a chat are trained: every reply, the last one, or all."""
     max_length: AutoCount = "auto"
-    """Tokens in an example. `auto` is the model's limit, at most 8,192, and 2,048 for plain text."""
+    """The most tokens in an example. `auto` is the model's limit, at most 8,192, and 2,048 for plain text."""
     max_samples: Count | None = None
     """Trains on a random subset of this many rows."""
     shuffle: bool = True
-    """A new random order each epoch; `false` keeps the file's order."""
+    """Shuffles the examples anew each epoch; `false` keeps the file's order."""
     seed: Whole = 0
-    """Seeds the hold-out and `max_samples`, so that runs of any `train.seed` compare."""
+    """Seeds the hold-out and `max_samples`, so that runs with different `train.seed` use the same rows."""
     labels: Texts = []
     """Classification and tagging: the label names, in order. Absent: those of the training data."""
+    problem: Literal["auto", "single-label", "multi-label", "regression"] = "auto"
+    """text-classification: what a row's label is. `auto` tells from the training labels."""
+    stratify: AutoFlag = "auto"
+    """text-classification: whether the hold-out takes its share of every class. `auto` is on for a new run."""
+    word_split: Literal["auto", "spaces", "punctuation"] = "auto"
+    """Tagging: where `predict` cuts a text into words. `auto` is `punctuation` for character spans, else `spaces`."""
+    source_language: Text | None = None
+    """seq2seq with mBART, NLLB or M2M100: the source's language code. Absent: from its column's name."""
+    target_language: Text | None = None
+    """The target's language code, in training and in generation. Absent: from its column's name."""
     prefix: Text = ""
     """seq2seq: text put before each source, such as `summarize: `."""
     max_target_length: Count = 256
-    """seq2seq: tokens in a target."""
+    """seq2seq: the most tokens in a target."""
     stride: Whole | None = None
     """Question answering and tagging: tokens that consecutive windows share."""
 
 
 class Curriculum(Section):
+    """A sequence length limit that grows during the first steps."""
+
     start: Annotated[int, Field(ge=2)]
     """The length limit at the first step."""
     steps: Count
@@ -144,39 +179,54 @@ class Curriculum(Section):
 
 
 class Train(Section):
+    """The optimizer, the learning rate schedule and the length of training."""
+
     global_batch_size: Count = 16
-    """Examples in each optimizer step, over all devices."""
-    epochs: Positive = 1
+    """Examples in each optimizer step, over all devices. A prompt with its ranked replies counts as one."""
+    epochs: Annotated[Positive, Field(le=1e12)] = 1
     """Passes over the data. May be raised on a resume."""
     max_steps: Count | None = None
-    """Wins over `epochs`. May be raised on a resume."""
+    """The number of optimizer steps. Overrides `epochs`. May be raised on a resume."""
     learning_rate: Amount | None = None
-    """The peak rate. Absent: 2e-4 with LoRA, else 2e-5."""
-    optimizer: Literal["adamw", "adamw-8bit", "adafactor", "sgd"] = "adamw"
+    """The peak learning rate. Absent: 2e-4 with LoRA, else 2e-5; preferences and rewards have lower ones."""
+    optimizer: OptimizerName = "adamw"
     """`sgd` has no momentum. `adamw-8bit` and `adafactor` run on `single` and `ddp` only."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """Adam's decay rates."""
     weight_decay: Amount = 0.0
-    """Never applied to biases and norms."""
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the rate falls after the warm-up."""
+    """The weight decay, which is never applied to biases and norms."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """How the learning rate decays after the warm-up. `wsd` holds the peak, and ends with a short cosine."""
+    min_learning_rate: Amount = 0.0
+    """The learning rate that the schedule decays towards."""
+    decay_ratio: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """wsd: the fraction of the steps over which the learning rate decays."""
+    decay_steps: Count | None = None
+    """wsd: the number of those steps. Overrides `decay_ratio`."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.03
-    """The share of the steps over which the rate rises."""
+    """The fraction of the steps over which the learning rate warms up."""
     warmup_steps: Whole | None = None
-    """Wins over `warmup_ratio`."""
+    """The number of warm-up steps. Overrides `warmup_ratio`."""
     max_grad_norm: Amount = 1.0
     """Gradients are clipped to this norm; 0 is no clipping."""
     seed: Whole = 42
     """Seeds the order of the examples, new weights and dropout."""
+    class_weights: Annotated[
+        Literal["balanced"] | dict[Text, Positive] | list[Positive] | None,
+        expect("balanced, or a weight above zero for each label"),
+    ] = None
+    """Classification and tagging: `balanced`, or weights by label or in the labels' order. For training only."""
     length_curriculum: Curriculum | None = None
-    """causal-lm: cuts examples to a growing limit, always keeping a label."""
+    """causal-lm: truncates examples to a growing limit, always keeping a label."""
 
 
 class Hook(Section):
+    """A metric of generated text, with its options."""
+
     model_config = ConfigDict(extra="allow")
 
     name: Text
-    """`exact_match`, `bleu`, `rouge`, `pass@k`, `execution_accuracy`, or your own `module:function`."""
+    """`exact_match`, `bleu`, `rouge`, `pass@k`, `execution_accuracy`, `tool_calls`, or your own `module:function`."""
     pattern: Text | None = None
     """A regular expression that extracts the answer from the prediction and from the reference."""
     k: Annotated[list[Count], BeforeValidator(listed, json_schema_input_type=int | list[int])] = [1, 10]
@@ -190,62 +240,94 @@ class Hook(Section):
 
 
 class Eval(Section):
+    """When and how the model is evaluated."""
+
     every: Annotated[Literal["auto", "epoch"] | Count, expect("auto, epoch or a number of steps")] = "auto"
-    """Steps or `epoch`. `auto` is before training, at each epoch's end, and four times at least."""
+    """A number of steps, or `epoch`. `auto` is before training, at each epoch's end, and at least four times."""
     hooks: Annotated[
         list[Hook], BeforeValidator(named("name"), json_schema_input_type=str | list[str | Hook])
     ] = []
-    """Scores of generated text: names, or a name with options."""
+    """Metrics of generated text: names, or a name with options."""
     allow_code_execution: bool = False
     """Lets hooks run the code that the model writes."""
     best: Text | None = None
-    """A metric. Its best step is saved and becomes `final/`."""
+    """The metric that picks the best step, which is saved and becomes `final/`."""
     greater_is_better: bool | None = None
-    """Absent: true, except for losses and perplexity."""
+    """Whether a higher `eval.best` is better. Absent: true, except for losses, perplexity and `mse`."""
+    patience: Count | None = None
+    """Finishes after this many evaluations in a row without a better `eval.best`, which is then `loss` if absent."""
     max_new_tokens: Count = 128
-    """Tokens in each generation."""
+    """The most tokens to generate for one input."""
     num_beams: Count = 1
-    """1 is greedy decoding."""
+    """The beam width; 1 is greedy decoding."""
+
+    @property
+    def tracked(self) -> str | None:
+        """The metric whose best step becomes `final/`. None if the last step does."""
+        return self.best or ("loss" if self.patience else None)
+
+    @property
+    def tracking_key(self) -> str:
+        """The key that asks for `tracked`, for messages."""
+        return "eval.best" if self.best else "eval.patience"
 
 
 class Checkpoint(Section):
+    """When checkpoints are saved, and how many are kept."""
+
     every: Annotated[
         Literal["epoch"] | Count | Duration, expect("a number of steps, a duration such as 15m, or epoch")
     ] = "15m"
-    """Steps, a duration or `epoch`. A run also saves when it is stopped and when it ends."""
+    """A number of steps, a duration or `epoch`. A run also saves when it is stopped and when it ends."""
     keep: Count = 2
     """How many of the newest checkpoints stay. The best one stays too."""
+    accept_corrections: bool = False
+    """Lets a run resume although a newer shardrun has corrected how some of its rows are read."""
 
 
 class Execution(Section):
-    backend: Literal[Auto, BackendName] = "auto"
-    """How the model is spread over the ranks."""
+    """How the job runs. These keys do not change what is learned, and the planner picks those left at `auto`."""
+
+    backend: AutoOrBackend = "auto"
+    """How the model is replicated or sharded across the ranks."""
     processes_per_node: AutoCount = "auto"
-    """One for each GPU. Without GPUs it is 1, and more gives CPU ranks."""
+    """Ranks on each node. `auto` is one per GPU. Without GPUs it is 1, and more gives CPU ranks."""
     nodes: AutoCount = "auto"
-    """Machines."""
+    """The number of machines."""
     offload: Literal[Auto, Offload] = "auto"
-    """What is kept in host memory: the optimizer's state, or the weights too."""
+    """What is offloaded to host memory: the optimizer state, or the weights too."""
+    shard_group: AutoCount = "auto"
+    """Ranks that share one copy of the model. Under `fsdp` it may be fewer than all: the copies are data parallel."""
+    context_parallel: AutoCount = "auto"
+    """Ranks that share each micro-batch, each holding a stretch of its tokens."""
     precision: Literal[Auto, Precision] = "auto"
-    """The type that the model computes in. Trained weights are always fp32."""
+    """The dtype that the model computes in. Trained weights are always kept in fp32."""
     tf32: AutoFlag = "auto"
     """Lets fp32 matrix products use tensor cores."""
     attention: Literal[Auto, Attention] = "auto"
     """The attention kernel."""
-    gradient_checkpointing: AutoFlag = "auto"
-    """Recomputes activations to save memory. `auto` does so for as many layers as memory requires."""
+    kernels: Literal[Auto, Kernels] = "auto"
+    """`fused`: LoRA in one function and, on a GPU, Liger's kernels. `plain`: the model's and PEFT's own code."""
+    gradient_checkpointing: Annotated[
+        Literal["auto", "selective"] | bool, expect("auto, selective, true or false")
+    ] = "auto"
+    """Activation checkpointing: `true` every layer, `selective` only norms and gates, `auto` what memory requires."""
+    activation_offload: AutoFlag = "auto"
+    """Checkpoints every layer, and keeps the layers' inputs in host memory until the backward pass."""
+    tile_tokens: Annotated[Auto | Whole, expect("auto or a whole number")] = "auto"
+    """MLPs and norms run on this many tokens at a time, and are recomputed. 0 runs them whole."""
     micro_batch_tokens: AutoCount = "auto"
-    """Tokens in one forward pass on one device. A longer example runs alone."""
+    """Tokens per micro-batch on each device. A longer example gets a micro-batch of its own."""
     share_prefix: AutoFlag = "auto"
-    """Computes once the tokens that a micro-batch's examples all start with."""
+    """Computes a prefix that examples of a micro-batch share, such as a system prompt, only once."""
     compile: bool = False
     """Compiles the model's layers with `torch.compile`."""
     data_workers: Annotated[Auto | Whole, expect("auto or a whole number")] = "auto"
-    """Workers that prepare data. 0 does it in the main thread."""
+    """Processes that tokenize the data before training. With 0, the main process does it."""
     memory_limit: MemoryLimit = None
-    """For each device, a fraction or a size. On a CPU, each rank's resident memory."""
+    """The memory limit of each device, as a fraction or a size. On a CPU, of each rank's resident memory."""
     host_memory_limit: MemoryLimit = None
-    """For all the ranks of a node together, a fraction or a size."""
+    """The host memory limit of all the ranks of a node together, as a fraction or a size."""
     deepspeed_config: Text | None = None
     """Your own DeepSpeed file. Its `auto` values are filled in."""
     hang_timeout: Duration = "10m"
@@ -253,8 +335,10 @@ class Execution(Section):
 
 
 class Slurm(Section):
+    """What `shardrun submit` asks Slurm for."""
+
     partition: Text | None = None
-    """Absent: the cluster's default."""
+    """The partition to submit to. Absent: the cluster's default."""
     account: Text | None = None
     """The account to charge."""
     qos: Text | None = None
@@ -262,7 +346,7 @@ class Slurm(Section):
     constraint: Text | None = None
     """Node features, as `sbatch --constraint` takes them."""
     time: Text | None = None
-    """The limit of one allocation, as Slurm writes it (`4:00:00`). Absent: the partition's."""
+    """The time limit of one allocation, as Slurm writes it (`4:00:00`). Absent: the partition's."""
     gpus: Whole | None = None
     """GPUs over all nodes. Absent: the planner picks."""
     warning: Annotated[Auto | Count | Duration, expect("auto, seconds or a duration such as 5m")] = "auto"
@@ -276,6 +360,8 @@ class Slurm(Section):
 
 
 class Export(Section):
+    """What is done with the trained model."""
+
     merge: bool = False
     """Merges the adapter into the base weights in `final/`."""
     hub: Text | None = None
@@ -285,15 +371,21 @@ class Export(Section):
 
 
 class Job(Section):
+    """A fine-tuning job: the model, the data, how to train, and where to run."""
+
     task: TaskName = "causal-lm"
     """What the model learns to do."""
+    objective: Annotated[
+        ObjectiveSettings, BeforeValidator(from_bare_name, json_schema_input_type=str | ObjectiveSettings)
+    ] = ObjectiveSettings(name="sft")
+    """The loss: a name, or these keys. Absent: `sft`, the labels' cross-entropy; for reward-model, `bradley-terry`."""
     output: Text = ""
     """The run folder. Absent: `runs/train_<task>_<hash of the keys that a resume may not change>`."""
     name: Text = ""
-    """For Slurm and trackers. Absent: the output folder's name."""
+    """The run's name in Slurm and in trackers. Absent: the output folder's name."""
     model: Model
     lora: Lora | None = None
-    """Settings, `true` or `false`. Absent: on for causal-lm and seq2seq, else off."""
+    """LoRA settings, `true` or `false`. Absent: on for causal-lm, seq2seq and reward-model, else off."""
     data: Data
     train: Train = Train()
     eval: Eval = Eval()
@@ -309,12 +401,15 @@ class Job(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _lora_switch(cls, values: Any) -> Any:
+    def _defaults_of_the_task(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
+        traits = TASKS.get(str(values.get("task") or cls.model_fields["task"].default))
+        if traits and values.get("objective") is None:
+            values = {**values, "objective": traits.objective}
         lora = values.get("lora")
         if lora is None:
-            lora = (values.get("task") or "causal-lm") in ("causal-lm", "seq2seq")
+            lora = bool(traits and traits.defaults_to_lora)
         if isinstance(lora, bool):
             lora = {} if lora else None
         return {**values, "lora": lora}
@@ -326,27 +421,90 @@ class Job(Section):
                 "model.quantization freezes the weights, so it needs an adapter. Set lora=true, "
                 "or model.quantization=none"
             )
-        if self.train.length_curriculum and self.task != "causal-lm":
+        if self.train.length_curriculum and not (self.traits.causal and self.traits.generates):
             raise ValueError(f"train.length_curriculum is for causal-lm, not {self.task}. Remove it")
-        if self.eval.best and not self.data.eval and self.data.eval_size == 0:
-            raise ValueError("eval.best needs rows to score. Set data.eval, or data.eval_size above 0")
+        self._check_objective()
+        self._check_task_keys()
+        self._check_patterns()
+        if self.eval.tracked and not self.data.eval and self.data.eval_size == 0:
+            raise ValueError(
+                f"{self.eval.tracking_key} needs rows to score. Set data.eval, or data.eval_size above 0"
+            )
+        if self.train.min_learning_rate > self.learning_rate:
+            raise ValueError(
+                f"train.min_learning_rate is above the peak learning rate, {self.learning_rate:g}. Lower it"
+            )
         return self
+
+    def _check_patterns(self) -> None:
+        if self.model.freeze and self.lora:
+            raise ValueError(
+                "model.freeze is for a full fine-tune. Set lora=false, or choose with lora.targets instead"
+            )
+        for pattern in self.model.freeze:
+            check_pattern("model.freeze", pattern.removeprefix("!"))
+        for pattern in listed(self.lora.targets) if self.lora else ():
+            check_pattern("lora.targets", pattern)
+
+    def _check_objective(self) -> None:
+        name, traits = self.objective.checked().name, self.objective.traits
+        if self.task not in traits.tasks:
+            raise ValueError(
+                f"objective={name} is for {', '.join(traits.tasks)}, not {self.task}. Change one of them"
+            )
+        if self.train.length_curriculum and traits.rows != "supervised":
+            raise ValueError(f"train.length_curriculum would cut the replies that {name} scores. Remove it")
+        if self.data.train_on == "all" and traits.rows in ("ranked", "judged"):
+            raise ValueError(f"{name} scores replies, so data.train_on cannot be `all`. Remove it")
+        if self.train.global_batch_size < traits.least_batch_size:
+            raise ValueError(
+                f"{name} compares the rows of a step. Set train.global_batch_size to "
+                f"{traits.least_batch_size} or more"
+            )
+
+    def _check_task_keys(self) -> None:
+        """Refuse the keys that this task would ignore."""
+        data, traits = self.data, self.traits
+        foreign = {
+            "data.problem": data.problem != "auto" and not traits.problems,
+            "data.stratify": data.stratify is True and not traits.problems,
+            "data.word_split": data.word_split != "auto" and not traits.tags_words,
+            "data.source_language": data.source_language and not traits.encoder_decoder,
+            "data.target_language": data.target_language and not traits.encoder_decoder,
+            "train.class_weights": self.train.class_weights and not traits.has_classes,
+        }
+        if key := next((key for key, is_foreign in foreign.items() if is_foreign), None):
+            raise ValueError(f"{key} has no meaning for {self.task}. Remove it, or set `task`")
+        if self.train.class_weights and self.objective.name != traits.objective:
+            raise ValueError(
+                f"train.class_weights cannot weigh objective={self.objective.name}. Remove one of them"
+            )
+
+    @property
+    def traits(self) -> TaskTraits:
+        return TASKS[self.task]
+
+    @property
+    def optimizer_traits(self) -> OptimizerTraits:
+        return OPTIMIZERS[self.train.optimizer]
 
     @property
     def learning_rate(self) -> float:
+        """The peak learning rate, with its default filled in."""
         if self.train.learning_rate is not None:
             return self.train.learning_rate
-        return 2e-4 if self.lora else 2e-5
+        with_lora, without = self.objective.traits.learning_rates
+        return with_lora if self.lora else without
 
     def to_dict(self) -> dict[str, Any]:
-        """The job as plain values, which validate to the same job."""
+        """Return the job as plain JSON values, which validate to the same job."""
         values = self.model_dump(mode="json")
         values["lora"] = values["lora"] or False
         values["train"]["learning_rate"] = self.learning_rate
         return values
 
     def updated(self, changes: dict[str, Any]) -> "Job":
-        """A copy with some dotted keys set."""
+        """Return a validated copy with some dotted keys set."""
         values = self.to_dict()
         for key, value in changes.items():
             set_dotted(values, key, value)
@@ -354,12 +512,14 @@ class Job(Section):
 
 
 def set_dotted(values: dict[str, Any], key: str, value: Any) -> None:
+    """Set a key such as `train.epochs` in nested dicts, in place, creating the dicts that are missing."""
     *parents, last = key.split(".")
     for parent in parents:
         if not isinstance(values.get(parent), dict):
             # `data.train: file` with `data.train.weight=2` keeps the file as the source's path.
             old = values.get(parent)
             old = old[0] if isinstance(old, list) and len(old) == 1 else old
-            values[parent] = {"path": old} if isinstance(old, str) else old if isinstance(old, dict) else {}
+            bare = "name" if parents[0] == "objective" else "path"
+            values[parent] = {bare: old} if isinstance(old, str) else old if isinstance(old, dict) else {}
         values = values[parent]
     values[last] = value

@@ -1,4 +1,4 @@
-"""From a file and overrides to a checked job with absolute paths."""
+"""Loading a job from a file and overrides, with validation and absolute paths."""
 
 import copy
 import difflib
@@ -15,15 +15,21 @@ from pydantic import BaseModel, ValidationError
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.identity import job_fingerprint
 from shardrun.trainer.config.job import Job, Role, set_dotted
-from shardrun.trainer.config.yaml_text import parse_yaml, read_mapping
+from shardrun.trainer.config.other_names import OUR_KEYS
+from shardrun.trainer.config.yaml_text import check_size, parse_yaml, read_mapping
 
 JobSource = str | Path | Mapping[str, Any] | None
 Overrides = Sequence[str] | Mapping[str, Any]
 
+STORED_JOB_HEADER = "# Written by shardrun: the job of this run, with its defaults filled in.\n"
+RUN_RECORD_FILE = ".shardrun-run.json"
+
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-_FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|gz|csv|tsv|parquet|txt|md|xlsx|conll|arrow|jinja2?|j2)", re.I)
+_FILE_NAME = re.compile(
+    r".*\.(jsonl?|ndjson|gz|bz2|xz|zst|csv|tsv|parquet|txt|md|xlsx|conll|arrow|jinja2?|j2)", re.I
+)
 # Overrides of these keys are prose or names, where `a: b` or `#1` is not YAML.
-_FREE_TEXT = ("data.system", "data.prefix", "output", "name", "model.name")
+FREE_TEXT = ("data.system", "data.prefix", "output", "name", "model.name", "objective.name")
 
 
 def load_job(
@@ -33,37 +39,60 @@ def load_job(
     model: str | None = None,
     data: str | None = None,
 ) -> Job:
-    """Paths in the file are relative to the file, and all others to the working directory."""
+    """Load and validate a job, or raise a `UserError` that lists its first problems.
+
+    `file` is a YAML or JSON file, or a mapping of its keys. `model` and `data` set `model.name` and
+    `data.train`, and `overrides` are applied last. Paths in the file are relative to the file, and all others
+    to the working directory. The result has absolute paths, and its `output` and `name` filled in.
+    """
     values: dict[str, Any] = {}
     if isinstance(file, Mapping):
         values = copy.deepcopy(dict(file))
     elif file is not None:
         values = read_mapping(Path(file))
-        _anchor(values, Path(file).absolute().parent)
+        if _is_stored_job(Path(file)):
+            values["output"] = "."
+        _make_paths_absolute(values, Path(file).absolute().parent)
     values.pop("$schema", None)
     if isinstance(values.get("model"), str):
         values["model"] = {"name": values["model"]}
     shortcuts = {key: value for key, value in {"model.name": model, "data.train": data}.items() if value}
-    for key, value in [*shortcuts.items(), *_parsed(overrides)]:
+    for key, value in [*shortcuts.items(), *parsed_overrides(overrides)]:
         set_dotted(values, key, value)
-    _anchor(values, Path.cwd())
+    check_size(values, "The job")
+    _make_paths_absolute(values, Path.cwd())
     try:
         job = _validated(values)
     except ValidationError as error:
         origin = f"{file}: " if isinstance(file, str | Path) else ""
         raise UserError("\n".join(origin + line for line in _problems(error)[:5])) from None
-    output = job.output or str(Path.cwd() / "runs" / f"train_{job.task}_{job_fingerprint(job)[:8]}")
+    output = job.output or default_output(job)
     return job.updated({"output": output, "name": job.name or Path(output).name})
 
 
+def default_output(job: Job) -> str:
+    """Return the run folder of a job that names none."""
+    return str(Path.cwd() / "runs" / f"train_{job.task}_{job_fingerprint(job)[:8]}")
+
+
+def _is_stored_job(file: Path) -> bool:
+    """Return whether this is a run folder's own job, which means that folder wherever it was copied or moved."""
+    if file.name != "job.yaml":
+        return False
+    if file.with_name(RUN_RECORD_FILE).exists():
+        return True
+    beside_a_run = any(file.with_name(name).exists() for name in ("status.json", "plan.json"))
+    return beside_a_run and file.read_bytes().startswith(STORED_JOB_HEADER.encode())
+
+
 def _validated(values: dict[str, Any]) -> Job:
-    """A choice such as `schedule: Linear` may be in any letter case, with spaces around it."""
+    """Validate the values, accepting a choice such as `schedule: Linear` in any case and with spaces around it."""
     try:
         return Job.model_validate(values)
     except ValidationError as error:
         for problem in error.errors():
             if problem["type"] in ("literal_error", "value_error") and isinstance(problem["input"], str):
-                # A single value that stands for a list has an index in its place, and none among the values.
+                # For a single value given in place of a list, the error's location has an index that `values` lacks.
                 with suppress(LookupError, TypeError):
                     holder: Any = values
                     for key in problem["loc"]:
@@ -74,7 +103,8 @@ def _validated(values: dict[str, Any]) -> Job:
     return Job.model_validate(values)
 
 
-def _parsed(overrides: Overrides) -> Iterator[tuple[str, Any]]:
+def parsed_overrides(overrides: Overrides) -> Iterator[tuple[str, Any]]:
+    """Yield each override's dotted key and its value."""
     if isinstance(overrides, Mapping):
         yield from copy.deepcopy(dict(overrides)).items()
         return
@@ -82,14 +112,14 @@ def _parsed(overrides: Overrides) -> Iterator[tuple[str, Any]]:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise UserError(f"{override!r} is not an override. Write key=value, such as train.epochs=3.")
-        if key in _FREE_TEXT and text not in ("", "null") and not re.fullmatch(r"(['\"]).*\1", text):
+        if key in FREE_TEXT and text not in ("", "null") and not re.fullmatch(r"(['\"]).*\1", text):
             yield key, text
         else:
             yield key, parse_yaml(text, f"The value of {key}")
 
 
-def _anchor(values: dict[str, Any], base: Path) -> None:
-    """Makes the paths among unchecked values absolute. Hub ids stay as they are."""
+def _make_paths_absolute(values: dict[str, Any], base: Path) -> None:
+    """Resolve the paths in a job's raw values against `base`, in place. Hub ids stay as they are."""
 
     def absolute(holder: Any, key: Any, may_be_on_hub: bool) -> None:
         text = (
@@ -102,6 +132,17 @@ def _anchor(values: dict[str, Any], base: Path) -> None:
         named_like_hub = _HUB_ID.fullmatch(text) and not _FILE_NAME.fullmatch(text)
         holder[key] = text if may_be_on_hub and named_like_hub and not os.path.lexists(path) else path
 
+    def absolute_function(holder: Any, key: str) -> None:
+        file, _, function = str(holder.get(key)).rpartition(":")
+        if file.endswith(".py"):
+            holder[key] = f"{os.path.normpath(base / Path(file).expanduser())}:{function}"
+
+    absolute_function(values, "objective")
+    if isinstance(objective := values.get("objective"), dict):
+        absolute_function(objective, "name")
+        for second in ("teacher", "reference"):
+            absolute(objective, second, True)
+            absolute(objective.get(second), "name", True)
     absolute(values, "output", False)
     absolute(values.get("execution"), "deepspeed_config", False)
     absolute(values, "model", True)
@@ -121,7 +162,7 @@ def _anchor(values: dict[str, Any], base: Path) -> None:
 
 
 def dotted_keys(section: type[BaseModel] = Job, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every key of the schema with its field, sections first."""
+    """Yield every dotted key of the schema with its pydantic field, each section before its own keys."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
         for inner in (field.annotation, *typing.get_args(field.annotation)):
@@ -132,6 +173,8 @@ def dotted_keys(section: type[BaseModel] = Job, prefix: str = "") -> Iterator[tu
 def _nearest_key(key: str) -> str | None:
     known = [name for name, _ in dotted_keys()]
     parent, _, leaf = key.lower().rpartition(".")
+    if leaf in OUR_KEYS:
+        return OUR_KEYS[leaf]
 
     def score(name: str) -> float:
         other_parent, _, other_leaf = name.rpartition(".")

@@ -1,4 +1,4 @@
-"""The kinds of value that a job's keys take."""
+"""The validated value types of a job's keys."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -17,7 +17,7 @@ from shardrun.trainer.config.yaml_text import as_written
 
 
 def expect(description: str) -> WrapValidator:
-    """One sentence for a value that may take several forms, instead of one complaint for each form."""
+    """Make a union type fail with "should be `description`", in place of one error for each of its members."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
@@ -43,11 +43,21 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("should be a text encoding such as utf-8, cp1251 or shift_jis") from None
+    return name
+
+
 def listed(value: Any) -> Any:
+    """Wrap a single value in a list, and leave a list as it is."""
     return value if isinstance(value, list | tuple) else [value]
 
 
 def named(key: str) -> Callable[[Any], Any]:
+    """Make a validator for a list of sections, in which a bare value is short for `{key: value}`."""
     return lambda value: [
         item if isinstance(item, dict | BaseModel) else {key: item} for item in listed(value)
     ]
@@ -56,6 +66,7 @@ def named(key: str) -> Callable[[Any], Any]:
 Auto = Literal["auto"]
 Text = Annotated[str, BeforeValidator(as_written)]
 Texts = Annotated[list[Text], BeforeValidator(listed, json_schema_input_type=str | list[str])]
+EncodingName = Annotated[Text, AfterValidator(_known_encoding)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]

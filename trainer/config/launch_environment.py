@@ -9,7 +9,7 @@ from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Layout
 
 LAUNCHER_PID = "SHARDRUN_LAUNCHER_PID"
-"""The variable that holds `host:pid` of the launcher, whose end the ranks watch for."""
+"""The environment variable that holds the launcher's `host:pid`, so that the ranks can notice its death."""
 
 _ORIGIN = "The Accelerate config"
 
@@ -29,7 +29,10 @@ def _fsdp_decisions(environment: Mapping[str, str]) -> dict[str, tuple[Any, str]
 
 
 def job_as_launched(job: Job, environment: Mapping[str, str], world_size: int) -> tuple[Job, Layout]:
-    """The job with what the launch settled pinned, and the layout that the ranks really have."""
+    """Pin the job's `execution` keys to what `accelerate launch` set up, and return it with the actual layout.
+
+    Raises `UserError` if the job asks for something else.
+    """
     if environment.get("ACCELERATE_USE_DEEPSPEED") == "true":
         config, origin = (
             launched_config(environment),

@@ -1,4 +1,4 @@
-"""Sizes and durations, as people write them and as we show them."""
+"""Parsing and formatting sizes and durations."""
 
 import re
 
@@ -8,7 +8,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def parse_size(text: str) -> int:
-    """Bytes in a size such as `40GB` (powers of 1000) or `40GiB` (powers of 1024)."""
+    """Return the bytes in a size such as `40GB` (powers of 1000) or `40GiB` (powers of 1024)."""
     match = _SIZE.fullmatch(text)
     if not match:
         raise ValueError(f"{text!r} is not a size; write it like 40GB or 512MiB")
@@ -18,7 +18,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in a duration such as `90s`, `15m` or `1h30m`."""
+    """Return the seconds in a duration such as `90s`, `15m` or `1h30m`."""
     parts = _DURATION.findall(text)
     if not parts or _DURATION.sub("", text).strip():
         raise ValueError(f"{text!r} is not a duration; write it like 90s, 15m or 1h30m")
@@ -26,7 +26,7 @@ def parse_duration(text: str) -> float:
 
 
 def limit_bytes(limit: float | str | None, total_bytes: int) -> int:
-    """What a memory limit, a fraction or a size, leaves of `total_bytes`."""
+    """Return how many of `total_bytes` a memory limit allows. The limit is a fraction, a size, or None for all."""
     if limit is None:
         return total_bytes
     return min(total_bytes, parse_size(limit)) if isinstance(limit, str) else int(limit * total_bytes)

@@ -1,1 +1,10 @@
-"""From the user's files to the micro-batches of a step."""
+"""Turns the user's files into tokenized examples on disk.
+
+`readers` stream rows, and `columns` finds what each column is for. A task's `row_encoder.RowEncoder` turns a
+row into examples with the job's `tokenizer`. `causal_encoder` does so for language models, with
+`causal_formats`, `causal_prompts` and `chat`; `classes` and `windows` serve the other tasks. `prepare` runs the
+encoder once and stores the result, which the rest of the trainer sees through the types in `examples`.
+
+A row is one record of a file, an example is one token sequence, and a group is the examples that are sampled
+together. A row that is valid but has nothing to learn from is "set aside": it is skipped, and the user is told.
+"""

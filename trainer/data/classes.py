@@ -3,20 +3,20 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.data.encoding import Encoding
 from shardrun.trainer.data.examples import IGNORED
-from shardrun.trainer.data.rows import RowError, as_text, listing
+from shardrun.trainer.data.readers.rows import RowError, as_text, listing
+from shardrun.trainer.data.row_encoder import RowEncoder
 
 RESPELLED = "a label differs from a more common one only in letter case, and is read as that one"
 _WHOLE = re.compile(r"(-?\d+)\.0*")
 
 
 def written_label(value: Any, column: str) -> str:
-    """A label without what spreadsheets add to it: spaces around it, or `.0` after a whole number."""
+    """Reads a label without what spreadsheets add to it: spaces around it, or `.0` after a whole number."""
     text = unicodedata.normalize("NFC", as_text(value, repr(column)).strip())
     return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
 
@@ -25,8 +25,8 @@ def _is_number(label: str) -> bool:
     return label.isascii() and label.removeprefix("-").isdigit()
 
 
-class ClassEncoding(Encoding):
-    """For tasks whose labels come from a fixed set."""
+class ClassEncoder(RowEncoder):
+    """The base class of row encoders whose labels come from a fixed set of classes or tags."""
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "model_labels": self._model_labels()}
@@ -37,6 +37,7 @@ class ClassEncoding(Encoding):
         return [] if all(name.startswith("LABEL_") for name in names) else names
 
     def order(self, name: str) -> tuple[Any, ...]:
+        """The sort key that gives the classes their ids: numbers by value, then names."""
         return (0, int(name)) if _is_number(name) else (1, name)
 
     def label_names(self, seen: Counter[str]) -> list[str]:
@@ -60,9 +61,22 @@ class ClassEncoding(Encoding):
         if len(names) > max(100, 0.9 * seen.total()):
             raise UserError(
                 f"Almost every row of data.train has a label of its own ({listing(names, 3)}). "
-                "Check which column holds the labels, and name it in data.columns."
+                "Check which column holds the labels, and name it in data.columns. "
+                "If they are amounts, set data.problem=regression."
             )
         return names
+
+    def label_notices(self, names: Sequence[str]) -> list[str]:
+        """Names the classes that differ only in closing punctuation or in the width of their letters."""
+        alike: dict[str, list[str]] = {}
+        for name in () if self.job.data.labels else names:
+            alike.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".,;:"), []).append(name)
+        return [
+            f"The labels {listing(group)} look alike, and are read as different classes. If they are one, "
+            "correct the rows."
+            for group in alike.values()
+            if len(group) > 1
+        ]
 
     def label_name(self, written: str, label_ids: Mapping[str, int]) -> str:
         if written in label_ids:
@@ -73,7 +87,10 @@ class ClassEncoding(Encoding):
         return next((name for name in names if name.casefold() == written.casefold()), written)
 
     def label_id(self, name: str, label_ids: Mapping[str, int], scored: bool) -> int:
-        """A label that the model lacks adds no loss to a scored row, and is left for the scorer to count."""
+        """The id of a class. An unknown class is an error in training data.
+
+        In a `scored` row it is `IGNORED`, so it adds no loss, and the metrics count it as missed.
+        """
         if name not in label_ids and not scored:
             raise RowError(f"the label {name!r} is not in data.labels ({listing(label_ids)}). Add it there")
         return label_ids.get(name, IGNORED)

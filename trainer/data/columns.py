@@ -1,13 +1,15 @@
-"""Which columns of a file play which role: as the job says, or else by their names."""
+"""Finds which columns of a file play which role, such as prompt or label: from the job, or else by their names."""
 
 import difflib
+import re
 from collections.abc import Mapping, Sequence
 
 from shardrun.trainer.config.job import Job, Source
-from shardrun.trainer.data.rows import Row, RowError, column_key, keyed, listing
+from shardrun.trainer.data.readers.rows import Row, RowError, column_key, keyed, listing
 
 
 def given_columns(job: Job, source: Source) -> dict[str, tuple[str, ...]]:
+    """The normalized column names that the job gives each role. A source's own `columns` override `data.columns`."""
     chosen = {**job.data.columns, **source.columns}
     return {
         role: tuple(map(column_key, [names] if isinstance(names, str) else names))
@@ -16,31 +18,46 @@ def given_columns(job: Job, source: Source) -> dict[str, tuple[str, ...]]:
     }
 
 
+def position_of(name: str) -> int | None:
+    """The number in a name such as `2`, which picks a column by position unless one has that name."""
+    return int(name) if re.fullmatch("[0-9]{1,3}", name) else None
+
+
 class Columns:
     """The columns of one file, known from its first rows."""
 
     def __init__(self, first_rows: Sequence[Row], given: Mapping[str, tuple[str, ...]]) -> None:
         self.rows = [keyed(row.values) for row in first_rows]
         self.names = list(dict.fromkeys(name for row in self.rows for name in row))
-        self.given = given
-        # A stray `answer` among documents should not decide the shape.
+        self.given = {role: tuple(map(self._named, names)) for role, names in given.items()}
+        # A stray `answer` among documents should not decide the row format.
         least = len(self.rows) / 2 if all("text" in row for row in self.rows) else 1
         self._usual = [name for name in self.names if sum(name in row for row in self.rows) >= least]
 
+    def _named(self, name: str) -> str:
+        position = None if name in self.names else position_of(name)
+        return self.names[position - 1] if position and position <= len(self.names) else name
+
+    def without(self, *roles: str) -> "Columns":
+        """The same columns, as if the job named none for these roles."""
+        given = {role: names for role, names in self.given.items() if role not in roles}
+        return Columns([Row(row, 0, "row") for row in self.rows], given)
+
     def only(self, roles: Sequence[str], task: str) -> None:
+        """Raises `RowError` if the job names columns for a role that is not among the task's `roles`."""
         if foreign := [role for role in self.given if role not in roles]:
             raise RowError(
                 f"data.columns.{foreign[0]} is not a role of {task}. Its roles are {', '.join(roles)}"
             )
 
     def find(self, role: str, names: Sequence[str], taken: Sequence[str] = ()) -> tuple[str, ...]:
-        """The columns that the job gives the role, or else the first of `names` that is here, or none."""
+        """The columns that the job gives the role, or else the first of `names` that is present and free, or ()."""
         for name in self.given.get(role, ()):
             if name not in self.names:
                 nearest = difflib.get_close_matches(name, self.names, n=1)
                 raise RowError(
                     f"data.columns.{role} names {name!r}, but the columns are {listing(self.names)}. "
-                    + (f"Use {nearest[0]!r}, if that is the one" if nearest else "Name one of them")
+                    + (f"Use {nearest[0]!r}, if that is the one" if nearest else "Name one, or count from 1")
                 )
         if role in self.given:
             return self.given[role]
@@ -48,9 +65,10 @@ class Columns:
         return next(((name,) for name in names if name in self._usual and name not in taken), ())
 
     def require(self, role: str, names: Sequence[str], taken: Sequence[str] = ()) -> tuple[str, ...]:
+        """Like `find`, but raises `RowError` if there is no such column."""
         if found := self.find(role, names, taken):
             return found
         raise RowError(
             f"the column for the {role} is missing: none of {listing(self.names)} is named like "
-            f"{listing(names, 3)}. Say which one it is with data.columns.{role}=NAME"
+            f"{listing(names, 3)}. Say which one it is with data.columns.{role}=NAME, or by its number from 1"
         )

@@ -1,16 +1,21 @@
-"""What the loop, the planner and the scorers see of prepared data."""
+"""The types through which the training loop, the planner and evaluation see prepared data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
+from shardrun.trainer.data.fields import FieldUse
+
 IGNORED = -100
+"""The label of a position that has no loss: the `ignore_index` of torch's cross-entropy."""
 
 
 @dataclass(frozen=True)
 class Example:
+    """One sequence of tokens with its labels. `input_ids` and `token_type_ids` are (length,)."""
+
     input_ids: np.ndarray
     labels: np.ndarray
     """causal-lm and tagging: one for each token, unshifted, `IGNORED` where untrained.
@@ -18,24 +23,44 @@ class Example:
     token_type_ids: np.ndarray | None = None
 
 
+@dataclass(frozen=True)
+class Group:
+    """The unit that is sampled: examples that are always in the same step and the same micro-batch.
+
+    Under supervised training each example is a group of its own. A preference pair is one group of two.
+    """
+
+    examples: tuple[Example, ...]
+    index: int = -1
+    """Its index among the groups of its split."""
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """What `Objective.prepare` has worked out for it, to be used in the loss."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """What the loss needs of its row besides the tokens, as its first example's `Encoded.columns` gave it."""
+
+
 class Split(Protocol):
-    """Examples on disk, mapped into memory. Each array has one entry for each example."""
+    """The train, eval or test examples, memory-mapped from disk. An array has one entry per example unless noted."""
 
     @property
     def lengths(self) -> np.ndarray:
-        """The example's own tokens; for seq2seq, source and target together."""
+        """Each example's number of tokens; for seq2seq, source and target together."""
 
     @property
     def label_counts(self) -> np.ndarray:
-        """What the example adds to the loss's divisor. Never 0 in training data."""
+        """Each example's number of trained labels, which is never 0 in training data."""
 
     @property
     def sources(self) -> np.ndarray:
-        """Its index into `source_names` and `source_weights`."""
+        """Each example's index into `source_names` and `source_weights`."""
 
     @property
     def rows(self) -> np.ndarray:
-        """A number that the windows of one row share. They are consecutive, and no other row has it."""
+        """An id of the row that each example came from. The examples of one row are consecutive."""
+
+    @property
+    def group_starts(self) -> np.ndarray:
+        """The index of each group's first example, and last the number of examples: (groups + 1,)."""
 
     @property
     def source_names(self) -> Sequence[str]: ...
@@ -47,36 +72,68 @@ class Split(Protocol):
 
     def __getitem__(self, index: int) -> Example: ...
 
+    def class_counts(self, classes: int) -> np.ndarray:
+        """Where labels are the ids of so many classes: how often each occurs, as (classes,)."""
+
     def origin(self, index: int) -> str:
-        """The file and row, for messages."""
+        """The file and row that an example came from, for messages."""
 
     def details(self, index: int) -> dict[str, Any]:
-        """What scoring needs besides the tokens: references, offsets, the row's other columns."""
+        """What scoring needs besides the tokens: references, offsets, the row's other columns.
+
+        Under `columns`, in the training split too, is what the loss needs.
+        """
+
+
+def read_group(split: Split, index: int) -> Group:
+    start, end = split.group_starts[index : index + 2]
+    return Group(
+        tuple(split[at] for at in range(start, end)), index, columns=split.details(start).get("columns", {})
+    )
+
+
+def group_sources(split: Split) -> np.ndarray:
+    """Each group's index into `source_names` and `source_weights`: (groups,)."""
+    return split.sources[split.group_starts[:-1]]
+
+
+def group_lengths(split: Split) -> np.ndarray:
+    """The total number of tokens in each group: (groups,)."""
+    return np.add.reduceat(split.lengths, split.group_starts[:-1])
 
 
 @dataclass(frozen=True)
 class DataFacts:
-    """What the planner needs to know of the training data."""
+    """What the planner needs to know of the training data. Each group counts as one example of all its tokens."""
 
     examples_per_epoch: int
     mean_length: float
     longest: int
-    """Over the train, eval and test splits."""
+    """The longest length in the train, eval and test splits."""
     label_share: float
-    """Labels for each token."""
+    """The fraction of tokens that have a label."""
     shared_prefix: float = 0.0
     """The mean number of an example's tokens that sharing prefixes saves computing."""
     longest_target: int = 0
+    """The longest decoder target of an encoder-decoder task, or else 0."""
     longest_prefix: int = 0
+    """The longest shared prefix in the first steps."""
 
 
 @dataclass(frozen=True)
 class PreparedData:
+    """A job's tokenized splits."""
+
     train: Split
     eval: Split | None
     test: Split | None
     fingerprint: str
-    """Of the examples themselves: the same wherever the files and the cache are."""
+    """A hash of the examples themselves, which is the same wherever the files and the cache are."""
     label_names: Sequence[str] = ()
     notices: Sequence[str] = field(default_factory=tuple)
-    """Rows cut or set aside, and anything else that the user should hear before training."""
+    """Messages to show before training, such as how many rows were cut or set aside."""
+    corrections: Mapping[str, int] = field(default_factory=dict)
+    """The number of training rows that each of `corrections.CORRECTIONS` changed or set aside. One that changed
+    nothing is absent, and one that changed only eval or test rows has 0."""
+    fields: Sequence[FieldUse] = ()
+    """What became of each column and message key of each source."""

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from shardrun.trainer.config.job import Hook
-from shardrun.trainer.data.rows import keyed, structured
+from shardrun.trainer.data.readers.rows import keyed, structured
+from shardrun.trainer.evaluation.metrics import Scored
 from shardrun.trainer.evaluation.sandbox import run_program
-from shardrun.trainer.evaluation.tallies import Scored
-from shardrun.trainer.fit.host import local_host
+from shardrun.trainer.memory.host import local_host
 
 _FENCED = re.compile(
     r"^[ \t]*```(?:python3?|py)?[ \t]*\r?\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE | re.I
@@ -29,6 +29,7 @@ def _lines(value: Any) -> list[str]:
 
 
 def tests_of(row: dict[str, Any]) -> list[str]:
+    """The row's test code after its set-up lines, from HumanEval's or MBPP's columns. Empty if it has no tests."""
     tests = [line for name in ("test", "tests", "test_list") for line in _lines(row.get(name))]
     if tests and row.get("entry_point") and re.search(r"^def check\(", "\n".join(tests), re.MULTILINE):
         tests.append(f"check({row['entry_point']})")
@@ -36,7 +37,10 @@ def tests_of(row: dict[str, Any]) -> list[str]:
 
 
 def code_of(text: str, row: dict[str, Any]) -> str:
-    """A completion continues the row's prompt, with its indentation as it was written."""
+    """Extracts the program from generated text: an indented function body, a fenced block, or else all of it.
+
+    In a row with an `entry_point`, as in HumanEval, the row's prompt goes before it.
+    """
     prompt = str(row.get("prompt") or "") if row.get("entry_point") else ""
     is_body = bool(prompt) and text.lstrip("\r\n")[:1] in (" ", "\t")
     if is_body:
@@ -46,7 +50,7 @@ def code_of(text: str, row: dict[str, Any]) -> str:
 
 
 def passes(text: str, scored: Scored, seconds: float) -> bool:
-    """The row's tests, or where it has none, printing what its reference prints."""
+    """Whether the generated program passes the row's tests or, without tests, prints what its reference prints."""
     row = keyed(scored["row"])
     if tests := tests_of(row):
         return run_program("\n".join([code_of(text, row), *tests]), seconds).passed
@@ -60,6 +64,8 @@ def passes(text: str, scored: Scored, seconds: float) -> bool:
 
 
 class ExecutionAccuracy:
+    """The fraction of rows whose generated program passes."""
+
     def __init__(self, hook: Hook) -> None:
         self._seconds, self._passed, self._rows = hook.timeout, 0, 0
 
@@ -78,6 +84,8 @@ def sampling_of(hook: Hook) -> tuple[int, float]:
 
 
 class PassAtK:
+    """The mean pass@k over rows, for each of the hook's `k` that does not exceed its number of samples."""
+
     def __init__(self, hook: Hook) -> None:
         self._seconds, self._rows = hook.timeout, 0
         self._count = sampling_of(hook)[0]

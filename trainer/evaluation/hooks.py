@@ -1,32 +1,38 @@
-"""`eval.hooks`: scores of generated text. They share one set of generations, and each fails alone."""
+"""`eval.hooks`: extra scores of generated text.
+
+They share one set of generations, and one's failure stops no other.
+"""
 
 import difflib
 import inspect
 import logging
 import re
-import runpy
-import sys
 from collections.abc import Callable, Mapping
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
+from shardrun.trainer.config.decoding import print_once
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Hook, Job
+from shardrun.trainer.config.packages import require_package
+from shardrun.trainer.config.user_code import load_function
+from shardrun.trainer.data.tokenizer import Tokenizer
+from shardrun.trainer.evaluation import tool_calls
 from shardrun.trainer.evaluation.code_scores import ExecutionAccuracy, PassAtK, sampling_of
-from shardrun.trainer.evaluation.tallies import Scored, Tally
+from shardrun.trainer.evaluation.metrics import Metric, Scored
 from shardrun.trainer.evaluation.text_overlap import Bleu, Rouge
 
 log = logging.getLogger(__name__)
 
 
 class ExactMatch:
+    """The fraction of predictions that equal a reference, after the hook's `pattern` has extracted each answer."""
+
     def __init__(self, hook: Hook) -> None:
         self._pattern = re.compile(hook.pattern) if hook.pattern else None
         self._right = self._rows = 0
 
     def _answer(self, text: str) -> str | None:
-        """The pattern's last match, or its first group."""
+        """The pattern's last match, or that match's first group if it has one. None if nothing matches."""
         if self._pattern is None:
             return text.strip()
         matches = list(self._pattern.finditer(text))
@@ -41,18 +47,11 @@ class ExactMatch:
         return {"exact_match": self._right / self._rows}
 
 
-def _users_function(name: str) -> Callable[..., Any]:
-    module, _, function = name.rpartition(":")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    return (runpy.run_path(module) if module.endswith(".py") else vars(import_module(module)))[function]
-
-
-class UsersHook:
-    """Called once with all the rows, so it alone holds them in memory."""
+class CustomHook:
+    """The user's `module:function`. It is called once with all the rows, so this hook holds them in memory."""
 
     def __init__(self, hook: Hook) -> None:
-        self._function, self._name = _users_function(hook.name), hook.name.rpartition(":")[2]
+        self._function, self._name = load_function(hook.name), hook.name.rpartition(":")[2]
         self._options = hook.model_dump(exclude_defaults=True, exclude={"name"})
         self._columns: tuple[list[str], list[str], list[Any]] = ([], [], [])
 
@@ -72,12 +71,18 @@ class UsersHook:
         return {str(name): float(value) for name, value in named.items()}
 
 
-_BUILT_IN: dict[str, Callable[[Hook], Tally]] = {
+_BUILT_IN: dict[str, Callable[[Hook], Metric]] = {
     "exact_match": ExactMatch,
     "bleu": lambda _: Bleu(),
     "rouge": lambda _: Rouge(),
     "pass@k": PassAtK,
     "execution_accuracy": ExecutionAccuracy,
+    tool_calls.HOOK: lambda _: tool_calls.ToolCalls(),
+}
+_OPTIONS = {
+    "exact_match": ("pattern",),
+    "pass@k": ("k", "samples", "temperature", "timeout"),
+    "execution_accuracy": ("timeout",),
 }
 _RUN_CODE = ("pass@k", "execution_accuracy")
 
@@ -89,8 +94,9 @@ def sampling(job: Job) -> tuple[int, float]:
 
 
 def check_hooks(job: Job) -> None:
+    """Raises `UserError` for a hook that cannot work, so that the job fails before it trains."""
     names = [hook.name for hook in job.eval.hooks]
-    if names and job.task not in ("causal-lm", "seq2seq"):
+    if names and not job.traits.generates:
         raise UserError(f"eval.hooks score generated text, and {job.task} generates none. Remove them.")
     for hook in job.eval.hooks:
         if names.count(hook.name) > 1 and hook.name in _BUILT_IN:
@@ -105,6 +111,14 @@ def check_hooks(job: Job) -> None:
             raise UserError(f"eval.hooks: there is no hook {hook.name!r}. {advice}")
         if hook.name in _BUILT_IN and hook.model_extra:
             raise UserError(f"eval.hooks: {hook.name} has no option {min(hook.model_extra)!r}. Remove it.")
+        given = hook.model_dump(exclude_defaults=True, exclude={"name"})
+        if hook.name in _BUILT_IN and (unused := sorted(set(given) - set(_OPTIONS.get(hook.name, ())))):
+            takers = " and ".join(name for name, options in _OPTIONS.items() if unused[0] in options)
+            print_once(
+                f"eval.hooks: {hook.name} does not use its option {unused[0]!r}, which is for {takers}."
+            )
+        if hook.name == "rouge":
+            require_package("nltk", "eval.hooks: rouge")
         if hook.name in _RUN_CODE and not job.eval.allow_code_execution:
             raise UserError(
                 f"eval.hooks: {hook.name} runs the code that the model writes. "
@@ -117,21 +131,30 @@ def check_hooks(job: Job) -> None:
         try:
             re.compile(hook.pattern or "")
             if hook.name not in _BUILT_IN:
-                _users_function(hook.name)
+                load_function(hook.name)
         except Exception as error:
             raise UserError(
                 f"eval.hooks: {hook.name} cannot be set up ({type(error).__name__}: {error}). Fix it or remove it."
             ) from None
 
 
+def check_hooks_on(job: Job, tokenizer: Tokenizer) -> None:
+    """Raises `UserError` for a hook that cannot work with this tokenizer's chat template."""
+    asked = any(hook.name == tool_calls.HOOK for hook in job.eval.hooks)
+    if asked and (cause := tool_calls.why_unscorable(tokenizer.template)):
+        raise UserError(cause)
+
+
 class Hooks:
+    """All the job's hooks as one `Metric`. A hook that raises is dropped with a warning, and the others go on."""
+
     def __init__(self, job: Job, warn: Callable[[str], None]) -> None:
         self._warn = warn
-        self._tallies: dict[int, Tally] = {}
+        self._metrics: dict[int, Metric] = {}
         self._hooks = job.eval.hooks
         for index, hook in enumerate(self._hooks):
-            if tally := self._guarded(index, _BUILT_IN.get(hook.name, UsersHook), hook):
-                self._tallies[index] = tally
+            if metric := self._guarded(index, _BUILT_IN.get(hook.name, CustomHook), hook):
+                self._metrics[index] = metric
 
     def _guarded(self, index: int, action: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -139,16 +162,19 @@ class Hooks:
         except (Exception, SystemExit) as error:
             name = self._hooks[index].name
             log.exception("The hook %s failed", name)
-            self._tallies.pop(index, None)
+            self._metrics.pop(index, None)
             self._warn(
                 f"The hook {name} failed, and its scores are left out: {type(error).__name__}: {error}"
             )
             return None
 
     def add(self, scored: Scored) -> None:
-        for index, tally in list(self._tallies.items()):
-            self._guarded(index, tally.add, scored)
+        for index, metric in list(self._metrics.items()):
+            self._guarded(index, metric.add, scored)
 
     def scores(self) -> dict[str, float]:
-        each = [self._guarded(index, tally.scores) or {} for index, tally in list(self._tallies.items())]
+        for metric in self._metrics.values():
+            if isinstance(metric, tool_calls.ToolCalls) and metric.warning:
+                self._warn(metric.warning)
+        each = [self._guarded(index, metric.scores) or {} for index, metric in list(self._metrics.items())]
         return {name: value for scores in each for name, value in scores.items()}

@@ -38,14 +38,19 @@ os._exit(0)
 """
 
 
-class Ending(NamedTuple):
+class ProgramOutcome(NamedTuple):
+    """Whether a program ran to its end without an error, and what it printed."""
+
     passed: bool
     output: str
 
 
 @cache
 def isolation() -> tuple[str, ...]:
-    """The strongest `unshare` that this system allows: no network, and no sight of other processes."""
+    """The command prefix of the strongest `unshare` that this system allows, or () if it allows none.
+
+    It hides the network and, where possible, other processes.
+    """
     program, own_user = shutil.which("unshare"), ["--user", "--map-root-user"]
     processes = ["--pid", "--fork", "--kill-child", "--mount-proc"]
     for options in ([*own_user, *processes], processes, own_user, []) if program else ():
@@ -56,7 +61,10 @@ def isolation() -> tuple[str, ...]:
 
 
 def _within_limits(child: psutil.Popen, family: set[psutil.Process]) -> bool:
-    """The system's limit on processes is for the whole user, and root has none, so they are counted here."""
+    """Whether the program's descendants stay within the process and memory limits. Adds them to `family`.
+
+    They are counted here because the system's process limit is per user, and root has none.
+    """
     with suppress(psutil.Error):
         living = child.children(recursive=True)
         family.update(living)
@@ -66,7 +74,8 @@ def _within_limits(child: psutil.Popen, family: set[psutil.Process]) -> bool:
     return True
 
 
-def run_program(source: str, seconds: float) -> Ending:
+def run_program(source: str, seconds: float) -> ProgramOutcome:
+    """Runs Python source in a temporary folder, and kills it and its children after `seconds` or at a limit."""
     with tempfile.TemporaryDirectory(prefix="shardrun-", ignore_cleanup_errors=True) as scratch:
         folder, word = Path(scratch), secrets.token_hex()
         (folder / "work").mkdir()
@@ -95,6 +104,6 @@ def run_program(source: str, seconds: float) -> Ending:
             child.wait()
         try:
             passed = (folder / "verdict").read_bytes() == word.encode()
-            return Ending(passed, (folder / "output").read_text(errors="replace"))
+            return ProgramOutcome(passed, (folder / "output").read_text(errors="replace"))
         except OSError:
-            return Ending(False, "")
+            return ProgramOutcome(False, "")

@@ -1,7 +1,8 @@
-"""The scores of a split, and the predictions behind them."""
+"""Scores a split, and writes the predictions behind the scores."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -9,112 +10,84 @@ from typing import TextIO
 
 import numpy as np
 
-from shardrun.trainer.config.run_folder import to_json
-from shardrun.trainer.data.examples import Split
-from shardrun.trainer.evaluation.generation import Request, generate
+from shardrun.trainer.data.examples import Split, group_sources, read_group
 from shardrun.trainer.evaluation.hooks import Hooks, sampling
-from shardrun.trainer.evaluation.runner import Output, Runner
-from shardrun.trainer.evaluation.tallies import Scored
-from shardrun.trainer.model.seeding import seed_for
+from shardrun.trainer.evaluation.predictor import Predictor, TextGenerator
+from shardrun.trainer.evaluation.runner import Runner
+from shardrun.trainer.objectives.base import Objective
+from shardrun.trainer.run.files import discard_abandoned_drafts, replacing, to_json
 
 
-def _loss_scores(split: Split, sums: np.ndarray, with_perplexity: bool) -> dict[str, float]:
-    """The mean loss of a label, over the split and, in a mixture, over each source."""
-    counts = np.bincount(split.sources, weights=split.label_counts, minlength=len(sums))
-    parts = {"": (sums.sum(), counts.sum())}
-    if len(sums) > 1:
-        parts |= {f"/{name}": (sums[i], counts[i]) for i, name in enumerate(split.source_names)}
-    scores = {}
-    for suffix, (total, count) in parts.items():
-        if count:
-            scores[f"loss{suffix}"] = loss = float(total / count)
+def _means(
+    sums: Mapping[str, np.ndarray],
+    divisors: np.ndarray,
+    sources: Sequence[str],
+    objective: Objective,
+    with_perplexity: bool,
+) -> dict[str, float]:
+    """The loss and the objective's metrics over the split and, in a mixture, each source. Arrays are (sources,)."""
+    parts = {"": slice(None)}
+    if len(sources) > 1:
+        parts |= {f"/{name}": slice(index, index + 1) for index, name in enumerate(sources)}
+    scores: dict[str, float] = {}
+    for suffix, part in parts.items():
+        if divisor := divisors[part].sum():
+            means = {name: float(values[part].sum() / divisor) for name, values in sums.items()}
+            scores |= {name + suffix: value for name, value in objective.summarize(means).items()}
             if with_perplexity:
-                scores[f"perplexity{suffix}"] = math.exp(min(loss, 700))
+                scores[f"perplexity{suffix}"] = math.exp(min(scores[f"loss{suffix}"], 700))
     return scores
-
-
-def _generated(runner: Runner, split: Split, rows: list[list[int]]) -> list[Scored]:
-    task, (samples, temperature) = runner.task, sampling(runner.task.job)
-    scored, requests = [], []
-    for *_, index in rows:  # Of a chat that was split, the last part holds the last reply.
-        details = split.details(index)
-        if (prompt := task.prompt_of(split[index], details)) is not None:
-            references = details.get("references") or [details["reference"]]
-            text = task.vocabulary.tokenizer.decode(prompt, skip_special_tokens=True)
-            scored.append(
-                {
-                    "origin": split.origin(index),
-                    "input": text,
-                    "references": references,
-                    "row": details["row"],
-                }
-            )
-            seeds = (seed_for(task.job.train.seed, index, sample) for sample in range(samples))
-            requests += [Request(prompt), *(Request(prompt, seed) for seed in seeds)]
-    texts = generate(task, runner.backend, requests, runner.budget, temperature)
-    for number, row in enumerate(scored):
-        row["prediction"], *drawn = texts[number * (1 + samples) : (number + 1) * (1 + samples)]
-        row |= {"samples": drawn} if drawn else {}
-    return scored
-
-
-def _predicted(
-    runner: Runner, split: Split, rows: list[list[int]], outputs: dict[int, Output]
-) -> list[Scored]:
-    scored = []
-    for row in rows if runner.backend.ranks.is_first else ():
-        windows = [(split.details(index), outputs[index].logits) for index in row]
-        shown = runner.task.shown(split[row[0]], windows[0][0])
-        scored.append({"origin": split.origin(row[0]), **shown, **runner.task.answer(windows)})
-    return scored
 
 
 @contextmanager
 def _predictions_file(path: Path | None) -> Iterator[TextIO | None]:
-    """It takes the place of the one before only once it is complete."""
+    """Opens a file that replaces `path` once it is complete, unless nothing was written to it."""
     if path is None:
         yield None
         return
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", errors="replace") as file:
+    discard_abandoned_drafts(path)
+    with replacing(path) as draft:
+        with draft.open("w", encoding="utf-8", errors="replace") as file:
             yield file
-        if partial.stat().st_size:
-            partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        if not draft.stat().st_size:
+            draft.unlink()
 
 
-def score_split(runner: Runner, split: Split, predictions: Path) -> dict[str, float]:
-    """On every rank, with the same result on each. The first rank keeps the tallies."""
-    task, ranks = runner.task, runner.backend.ranks
-    hooked = bool(task.job.eval.hooks)
-    tallies = [*task.tallies(), *([Hooks(task.job, runner.warn)] if hooked and ranks.is_first else [])]
-    predicts = hooked or bool(tallies)
-    sums, predicted = np.zeros(len(split.source_names)), 0
-    with _predictions_file(predictions if ranks.is_first else None) as file:
-        for indices in runner.rounds(split.rows, 1 + sampling(task.job)[0]):
-            outputs = dict(zip(indices, runner.outputs([split[index] for index in indices]), strict=True))
-            np.add.at(sums, split.sources[indices], [output.loss for output in outputs.values()])
-            if not predicts:
+def score_split(runner: Runner, predictor: Predictor, split: Split, predictions: Path) -> dict[str, float]:
+    """Scores every row once, and writes the predictions. A collective, with the same result on every rank."""
+    job, ranks = predictor.job, runner.backend.ranks
+    # Only rank 0 adds to the metrics.
+    metrics = [*predictor.metrics(), *([Hooks(job, runner.warn)] if job.eval.hooks and ranks.is_main else [])]
+    if isinstance(predictor, TextGenerator) and metrics and ranks.is_main:
+        predictor.check_lengths(split, runner.warn)
+    starts, sources, predicted = split.group_starts, group_sources(split), 0
+    divisors = np.zeros(len(split.source_names))
+    sums = defaultdict[str, np.ndarray](lambda: np.zeros_like(divisors))
+    with _predictions_file(predictions if ranks.is_main else None) as file:
+        for indices in runner.rounds(split.rows[starts[:-1]], 1 + sampling(job)[0]):
+            outputs = runner.outputs([read_group(split, index) for index in indices])
+            for index, output in zip(indices, outputs, strict=True):
+                divisors[sources[index]] += output.divisor
+                for name, value in output.sums.items():
+                    sums[name][sources[index]] += value
+            if not (job.eval.hooks or metrics):
                 continue
-            rows = [list(members) for _, members in groupby(indices, key=split.rows.__getitem__)]
-            found = (
-                _generated(runner, split, rows)
-                if task.generates
-                else _predicted(runner, split, rows, outputs)
-            )
+            examples = range(starts[indices.start], starts[indices.stop])
+            logits = dict(zip(examples, (each for output in outputs for each in output.logits), strict=False))
+            rows = [list(members) for _, members in groupby(examples, key=split.rows.__getitem__)]
+            found = predictor.predict_split(runner, split, rows, logits)
             with runner.unwatched():
                 for scored in found if file else ():
-                    for tally in tallies:
-                        tally.add(scored)
+                    for metric in metrics:
+                        metric.add(scored)
                     print(to_json({key: value for key, value in scored.items() if key != "row"}), file=file)
-                ranks.wait_for_all()
+                ranks.barrier()
             predicted += len(found)
-    scores = _loss_scores(split, sums, "perplexity" in task.score_names)
-    if hooked and not predicted:
+    with_perplexity = runner.objective.is_cross_entropy and "perplexity" in predictor.score_names
+    scores = _means(sums, divisors, split.source_names, runner.objective, with_perplexity)
+    if job.eval.hooks and not predicted:
         runner.warn("eval.hooks were not run: these rows are plain text, with no reply to generate.")
     with runner.unwatched():
-        for tally in tallies if predicted and ranks.is_first else ():
-            scores |= tally.scores()
-        return ranks.from_first(scores | {"examples": len(np.unique(split.rows))})
+        for metric in metrics if predicted and ranks.is_main else ():
+            scores |= metric.scores()
+        return ranks.broadcast(scores | {"examples": len(np.unique(split.rows))})

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 
-from shardrun.trainer.evaluation.tallies import Scored, f_score
+from shardrun.trainer.evaluation.metrics import Scored, f_score
 
 ROUGE_NAMES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 # Scripts that are written without spaces count by character.
@@ -15,7 +15,7 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
 
 
 def _common_subsequence(reference: Sequence[str], candidate: Sequence[str]) -> list[int]:
-    """The positions in `reference` of a longest one."""
+    """The positions in `reference` of a longest common subsequence of the two."""
     table = [[0] * (len(candidate) + 1)]
     for word in reference:
         above, row = table[-1], [0]
@@ -35,7 +35,7 @@ def _common_subsequence(reference: Sequence[str], candidate: Sequence[str]) -> l
 
 
 class Rouge:
-    """The mean F score, against each row's closest reference. On English it equals the rouge-score package's."""
+    """The mean ROUGE F1, against each row's closest reference. On English it equals the rouge-score package's."""
 
     def __init__(self) -> None:
         from nltk.stem.porter import PorterStemmer

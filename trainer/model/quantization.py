@@ -1,4 +1,4 @@
-"""Replacing one frozen matrix by its 4-bit or 8-bit form."""
+"""Replaces a frozen linear layer by bitsandbytes' 4-bit or 8-bit one."""
 
 from typing import Any
 
@@ -8,19 +8,22 @@ from transformers.pytorch_utils import Conv1D
 
 
 def matrix_of(module: Any) -> torch.Tensor:
-    """As (outputs, inputs); GPT-2's layers store it the other way round."""
+    """The layer's weight as (outputs, inputs). GPT-2's `Conv1D` stores it transposed."""
     return module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
 
 
-def quantized(module: Any, kind: str, dtype: torch.dtype) -> Any:
-    """The weights must already be on their device."""
+def quantized(module: Any, kind: str, dtype: torch.dtype, storage: torch.dtype | None = None) -> Any:
+    """Builds the bitsandbytes replacement for a layer whose weights are already on their device.
+
+    `storage` is the dtype that packed 4-bit weights are stored as. By default it is the compute dtype, `dtype`,
+    which a backend that casts the whole model leaves alone.
+    """
     import bitsandbytes as bnb
 
     weight = matrix_of(module).contiguous()
     outputs, inputs = weight.shape
     if kind == "4bit":
-        # Stored as the compute type, the packed bits pass through sharding and its casts unchanged.
-        options = {"compress_statistics": True, "quant_type": "nf4", "quant_storage": dtype}
+        options = {"compress_statistics": True, "quant_type": "nf4", "quant_storage": storage or dtype}
         layer = bnb.nn.Linear4bit(inputs, outputs, False, compute_dtype=dtype, device="meta", **options)
         layer.weight = bnb.nn.Params4bit(weight, requires_grad=False, module=layer, **options).to(
             weight.device
@@ -32,7 +35,7 @@ def quantized(module: Any, kind: str, dtype: torch.dtype) -> Any:
         layer = bnb.nn.Linear8bitLt(
             inputs, outputs, False, has_fp16_weights=False, threshold=0.0, device="meta"
         )
-        # It quantizes only on the way from the CPU.
+        # Int8Params quantizes only when it is moved from the CPU.
         layer.weight = bnb.nn.Int8Params(weight.cpu(), requires_grad=False, has_fp16_weights=False).to(
             weight.device
         )
@@ -40,8 +43,31 @@ def quantized(module: Any, kind: str, dtype: torch.dtype) -> Any:
     return layer
 
 
+def as_stored(
+    module: Any,
+    packed: torch.Tensor,
+    state: Any,
+    dtype: torch.dtype,
+    storage: torch.dtype,
+    device: torch.device,
+) -> Any:
+    """Builds bitsandbytes' 4-bit layer around the packed bits and the `QuantState` that a checkpoint holds."""
+    import bitsandbytes as bnb
+
+    outputs, inputs = state.shape
+    options = {"quant_type": state.quant_type, "compress_statistics": state.nested, "quant_storage": storage}
+    layer = bnb.nn.Linear4bit(inputs, outputs, False, compute_dtype=dtype, device="meta", **options)
+    state.dtype = dtype
+    bits = packed.flatten().clone().view(storage)[:, None]
+    layer.weight = bnb.nn.Params4bit.from_prequantized(
+        bits, state.as_dict(packed=True), device=device, module=layer
+    )
+    layer.support_avx512bf16_for_cpu, layer.bias = False, module.bias
+    return layer
+
+
 def round_trip(module: nn.Module, kind: str, dtype: torch.dtype) -> None:
-    """Gives a layer the values that training saw through quantization, in place."""
+    """Quantizes and dequantizes a layer in place, which gives it the values that quantized training used."""
     import bitsandbytes as bnb
 
     module.to(dtype)

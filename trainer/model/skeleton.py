@@ -1,10 +1,8 @@
-"""The model's module tree without its weights, and the parts of it that other code names."""
-
-from __future__ import annotations
+"""Builds the model on the meta device, and finds the parts of a module tree that other code needs."""
 
 import copy
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
@@ -12,41 +10,59 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.model.experts import Experts, install_experts
+from shardrun.trainer.model.freezing import freeze
+from shardrun.trainer.model.projections import linear_layers, projections
+from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.model.towers import freeze_towers, remove_towers
 
-if TYPE_CHECKING:
-    from shardrun.trainer.tasks.base import Task
 
-
-def empty_model(task: Task, attention: str | None = None) -> Any:
+def empty_model(spec: ModelSpec, attention: str | None = None) -> Any:
     """The base model on the meta device, in fp32."""
-    if getattr(task.config, "quantization_config", None):
-        raise UserError(
-            f"{task.files.name} holds weights that are already quantized. "
-            "Give the model that it was made from, with model.quantization=4bit or 8bit."
-        )
-    options = {"trust_remote_code": task.job.model.trust_remote_code, "attn_implementation": attention}
+    options = {"trust_remote_code": spec.settings.trust_remote_code, "attn_implementation": attention}
+    remedy = "Check model.config." if spec.settings.config else "Check its config.json."
     try:
         with torch.device("meta"):
-            auto_class = getattr(transformers, task.auto_class)
-            return auto_class.from_config(copy.deepcopy(task.config), dtype=torch.float32, **options)
-    except ValueError as error:
+            auto_class = getattr(transformers, spec.auto_class)
+            model = auto_class.from_config(copy.deepcopy(spec.config), dtype=torch.float32, **options)
+    except Exception as error:  # A model's code can fail in any way on a config that makes no sense.
         if "Unrecognized configuration class" not in str(error):
-            raise UserError(f"Cannot build {task.files.name}: {str(error).splitlines()[0]}") from None
+            cause = " ".join(str(error).split())[:300].rstrip(".")
+            raise UserError(
+                f"Cannot build {spec.files.name} ({type(error).__name__}: {cause}). {remedy}"
+            ) from None
         raise UserError(
-            f"{task.files.name} is a {task.config.model_type} model, which cannot do {task.job.task}. "
+            f"{spec.files.name} is a {spec.config.model_type} model, which cannot do {spec.purpose}. "
             "Set `task` to what it can do, or choose another model."
         ) from None
+    if spec.settings.config and not (layers_of(model) and all(map(torch.numel, model.parameters()))):
+        raise UserError(f"As configured, {spec.files.name} has no layers, or a size of 0. {remedy}")
+    return model
 
 
-def build_skeleton(task: Task) -> nn.Module:
-    """What will be trained, on the meta device, with its adapters. It needs no tokenizer."""
-    model = empty_model(task)
-    if task.job.lora is None and task.files.adapter is None:
-        return model
-    from shardrun.trainer.model.adapters import add_adapter
+def build_skeleton(spec: ModelSpec) -> nn.Module:
+    """The whole model with its adapters, on the meta device. It needs no tokenizer."""
+    model = empty_model(spec)
+    if spec.lora or spec.files.adapter:
+        from shardrun.trainer.model.lora import add_adapter
 
-    with torch.device("meta"):
-        return add_adapter(model, task, token_ids=(), new_modules=())
+        with torch.device("meta"):
+            model = add_adapter(model, spec, token_ids=(), new_modules=())
+    if not spec.settings.legacy:
+        freeze_towers(base_of(model))
+    if not spec.lora:
+        freeze(model, spec)
+    return model
+
+
+def prepare_for_text(model: Any, spec: ModelSpec) -> int:
+    """Makes a model the one that trains: without its towers, and with `Experts`. It cannot be exported afterwards.
+
+    Returns how many parameters were taken out.
+    """
+    removed = 0 if spec.settings.legacy else remove_towers(base_of(model))
+    install_experts(base_of(model))
+    return removed
 
 
 def base_of(model: Any) -> Any:
@@ -55,7 +71,7 @@ def base_of(model: Any) -> Any:
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
-    """The repeated blocks: the units of loading, sharding and checkpointing."""
+    """The repeated transformer blocks, which are the units of loading, sharding and activation checkpointing."""
     layers: list[nn.Module] = []
     for child in model.children():
         blocks = isinstance(child, nn.ModuleList) and all(
@@ -65,15 +81,17 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     return layers
 
 
-def quantizable(model: nn.Module) -> list[str]:
-    """The frozen matrices inside the blocks. Embeddings, heads and a mixture's experts stay as they are."""
-    inside = {id(module) for layer in layers_of(model) for module in layer.modules()}
+def quantizable(model: nn.Module, spec: ModelSpec) -> list[str]:
+    """The names of the frozen, untied `projections` and of the `Experts` inside the blocks."""
+    legacy = spec.settings.legacy
+    inside = {module for layer in layers_of(model) for module in layer.modules()}
+    linear = set((linear_layers if legacy else projections)(base_of(model)).values())
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    return [
-        name
-        for name, module in model.named_modules()
-        if type(module) in (nn.Linear, Conv1D)
-        and id(module) in inside
-        and not module.weight.requires_grad
-        and uses[id(module.weight)] == 1
-    ]
+
+    def can_quantize(module: Any) -> bool:
+        if isinstance(module, Experts):
+            return module.can_quantize and not legacy
+        is_linear = type(module) in (nn.Linear, Conv1D) and module in linear
+        return is_linear and not module.weight.requires_grad and uses[id(module.weight)] == 1
+
+    return [name for name, module in model.named_modules() if module in inside and can_quantize(module)]

@@ -1,18 +1,114 @@
-"""One file for each task, named after it, with the task's class as `TASK`."""
+"""The tasks. Each module exports its `base.Task` as `TASK`, and has a row in `config.traits.TASKS`.
+
+A task is a choice of parts: a model class, a row encoder, a forward pass and a predictor. The functions here
+build those parts for a job. None of them reads weights.
+"""
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.job import Job
+
+if TYPE_CHECKING:  # Importing torch waits until the model's files have been found.
+    from shardrun.trainer.data.examples import PreparedData
+    from shardrun.trainer.data.row_encoder import RowEncoder
+    from shardrun.trainer.model.spec import ModelSpec
     from shardrun.trainer.tasks.base import Task
 
 
 def load_task(job: Job) -> Task:
-    """Reads the model's config, and neither weights nor data."""
-    from shardrun.trainer.model.files import find_model
+    module = job.traits.problems.get(job.data.problem, job.traits.module)
+    task = import_module(f"{__name__}.{module}").TASK
+    return replace(task, **task.by_rows.get(job.objective.traits.rows, {}))
+
+
+def model_spec(job: Job) -> ModelSpec:
+    """Finds the model's files and reads its config. Before the model is loaded, apply `with_labels`."""
+    from shardrun.trainer.config.model_files import find_model, load_config
 
     files = find_model(job.model)
-    return import_module(f"{__name__}.{job.task.replace('-', '_')}").TASK(job, files)
+    task, config = load_task(job), load_config(job, files)
+
+    from shardrun.trainer.data.causal_detection import holds_chats
+    from shardrun.trainer.data.preferences.encoders import holds_compared_chats
+    from shardrun.trainer.data.tokenizer import load_tokenizer
+    from shardrun.trainer.model.spec import ModelSpec
+    from shardrun.trainer.model.stored_formats import bitsandbytes_kind, take_quantization
+    from shardrun.trainer.model.towers import published_class
+
+    needs_template = holds_chats if job.objective.traits.rows == "supervised" else holds_compared_chats
+    stored, settings = take_quantization(config, files.name), job.model
+    if job.lora and settings.quantization == "none" and (kind := bitsandbytes_kind(stored)):
+        settings = settings.model_copy(update={"quantization": kind})
+    spec = ModelSpec(
+        settings=settings,
+        files=files,
+        config=config,
+        auto_class=task.auto_class
+        if settings.legacy
+        else published_class(task.auto_class, config, files.adapter),
+        peft_type=task.peft_type,
+        purpose=job.task,
+        generates=job.traits.generates,
+        lora=job.lora,
+        fused_lora=job.execution.kernels != "plain",
+        seed=job.train.seed,
+        load_tokenizer=cache(lambda: load_tokenizer(job, files, config, needs_template)),
+        stored_quantization=stored,
+    )
+    if task.check_model:
+        task.check_model(spec)
+    return spec
+
+
+def settle(job: Job, spec: ModelSpec) -> tuple[Job, ModelSpec]:
+    """Fills in the keys that the job leaves to its data, such as `data.problem`. Call it before `prepare_job`."""
+    decide = load_task(job).settle
+    if not (values := decide(job, spec) if decide else {}):
+        return job, spec
+    job = job.updated(values)
+    return job, model_spec(job)
+
+
+def with_labels(job: Job, spec: ModelSpec, label_names: Sequence[str]) -> ModelSpec:
+    """Returns the spec with its config completed: the classes, the padding token and the task's own values."""
+    config = copy.deepcopy(spec.config)
+    if label_names:
+        config.id2label = dict(enumerate(label_names))
+        config.label2id = {name: index for index, name in enumerate(label_names)}
+    if not (job.traits.causal and job.traits.generates):
+        # A decoder used as a classifier finds each text's last token by this id.
+        config.pad_token_id = config.get_text_config().pad_token_id = spec.tokenizer.pad_id
+    for key, value in load_task(job).config_values.items():
+        setattr(config, key, value)
+    return replace(spec, config=config)
+
+
+def row_encoder(job: Job, spec: ModelSpec) -> RowEncoder:
+    return load_task(job).encoder(job, spec.tokenizer, spec.config)
+
+
+def prepare_job(job: Job, spec: ModelSpec) -> tuple[ModelSpec, PreparedData]:
+    """Tokenizes the job's data, or finds it in the cache. Returns the spec with its labels, and the data."""
+    from shardrun.trainer.data.prepare.splits import prepare_data
+
+    data = prepare_data(job, row_encoder(job, spec))
+    return with_labels(job, spec, data.label_names), data
+
+
+def score_names(job: Job, data: PreparedData) -> list[str]:
+    """The scores that an evaluation gives besides the loss and the hooks'. It tries a user's objective on a row."""
+    from shardrun.trainer.data.examples import read_group
+    from shardrun.trainer.objectives import objective_class
+
+    objective, own = objective_class(job), load_task(job).predictor.score_names
+    return [
+        *objective.metrics_for(job, read_group(data.train, 0)),
+        *(name for name in own if name != "perplexity" or objective.is_cross_entropy),
+    ]

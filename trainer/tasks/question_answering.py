@@ -1,4 +1,4 @@
-"""The span of a context that answers a question, or none."""
+"""Extractive question answering: finds the span of a context that answers a question, or that there is none."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -8,16 +8,30 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from shardrun.trainer.batching.batcher import Inputs
 from shardrun.trainer.data.columns import Columns
-from shardrun.trainer.data.encoding import ColumnShape, Encoded, EncodedRow, Encoding, Roles
 from shardrun.trainer.data.examples import IGNORED, Example
-from shardrun.trainer.data.rows import RowError, SetAside, as_text, cell, joined_text, keyed, structured
+from shardrun.trainer.data.readers.rows import (
+    RowError,
+    SetAside,
+    as_text,
+    cell,
+    joined_text,
+    keyed,
+    structured,
+)
+from shardrun.trainer.data.row_encoder import ColumnFormat, Encoded, EncodedRow, Piece, Roles, RowEncoder
 from shardrun.trainer.data.windows import Framed, frame, window_overlap
-from shardrun.trainer.evaluation.tallies import Answers, Scored, Tally
+from shardrun.trainer.evaluation.metrics import Metric, Scored, SquadMetric
+from shardrun.trainer.evaluation.predictor import Details, LogitsPredictor
+from shardrun.trainer.model.forward.base import LogProbs
+from shardrun.trainer.model.forward.padded import (
+    EncoderForward,
+    label_log_probs,
+    without_labels,
+)
 from shardrun.trainer.model.skeleton import base_of
-from shardrun.trainer.tasks.base import Batch, Details, Losses, Piece
-from shardrun.trainer.tasks.encoder import EncoderTask
-from shardrun.trainer.tasks.padded import summed_cross_entropy, without_labels
+from shardrun.trainer.tasks.base import Task
 
 _QUESTIONS = ("question", "query")
 _CONTEXTS = ("context", "passage", "paragraph", "document", "text")
@@ -27,11 +41,11 @@ _NOT_FOUND = "the answer is not in the context"
 _LONGEST_ANSWER_TOKENS = 30
 
 
-class _Record(NamedTuple):
+class _Question(NamedTuple):
     question: str
     context: str
     answers: list[tuple[str, int | None]]
-    """Each with its offset, if the row gives one. An unanswerable question has none."""
+    """Each answer's text, with its character offset if the row gives one. An unanswerable question has none."""
 
 
 def _offset(value: Any) -> int | None:
@@ -60,20 +74,20 @@ def _answers(value: Any, start: Any) -> list[tuple[str, int | None]]:
     return [(text, at) for text, at in found if text.strip()]
 
 
-def _read(row: dict[str, Any], columns: Roles) -> _Record:
+def _read(row: dict[str, Any], columns: Roles) -> _Question:
     question, context = joined_text(row, columns["question"]).strip(), joined_text(row, columns["context"])
     if not question or not context:
         raise SetAside(f"the {'context' if question else 'question'} is empty")
     if str(row.get("is_impossible")).strip().lower() in ("true", "1"):
-        return _Record(question, context, [])
+        return _Question(question, context, [])
     value = cell(row, columns["answers"][0])
     # An answer such as `[1]` may be the context's own words rather than a list.
     value = value if isinstance(value, str) and value in context else structured(value)
-    return _Record(question, context, _answers(value, row.get("answer_start")))
+    return _Question(question, context, _answers(value, row.get("answer_start")))
 
 
 def _locate(context: str, text: str, stated: int | None) -> tuple[int, int, bool] | None:
-    """The answer's characters, without spaces at its ends, and whether the stated offset was wrong."""
+    """Finds the answer in the context: its start and end without outer spaces, and whether `stated` was wrong."""
     if stated is not None and stated >= 0 and context.startswith(text, stated):
         start = stated + len(text) - len(text.lstrip())
         return start, start + len(text.strip()), False
@@ -85,24 +99,29 @@ def _locate(context: str, text: str, stated: int | None) -> tuple[int, int, bool
     return None
 
 
-class QuestionEncoding(Encoding):
+class QuestionEncoder(RowEncoder):
+    """Cuts a context into overlapping windows. Each has the question, and the answer's span or none."""
+
     known_columns = frozenset((*_QUESTIONS, *_CONTEXTS, *_ANSWERS))
 
-    def shape(self, columns: Columns) -> ColumnShape:
+    def row_format(self, columns: Columns) -> ColumnFormat:
         columns.only(("question", "context", "answers"), self.job.task)
         window_overlap(self)
         names = {"question": _QUESTIONS, "context": _CONTEXTS, "answers": _ANSWERS}
-        return ColumnShape("questions", {role: columns.require(role, names[role]) for role in names}, _read)
+        roles = {role: columns.require(role, names[role]) for role in names}
+        return ColumnFormat("questions", roles, _read, optional_columns=("is_impossible", "answer_start"))
 
     def _frame(self, question: str, context: str) -> tuple[Framed, bool]:
-        """A question takes at most half of a window. Also returns whether it was cut."""
-        most = max(1, (self.max_length - self.tokenizer.num_special_tokens_to_add(pair=True)) // 2)
-        framed = frame(self.tokenizer, context, question)
-        extra = framed.frame_length - self.tokenizer.num_special_tokens_to_add(pair=True) - most
+        """Tokenizes the pair. Also returns whether the question was cut to half a window to make room."""
+        most = max(1, (self.max_length - self.tokenizer.hf.num_special_tokens_to_add(pair=True)) // 2)
+        framed = frame(self.tokenizer.hf, context, question)
+        extra = framed.frame_length - self.tokenizer.hf.num_special_tokens_to_add(pair=True) - most
         if extra <= 0 or len(framed.input_ids) <= self.max_length:
             return framed, False
         return frame(
-            self.tokenizer, context, question[: frame(self.tokenizer, question).offsets[most][0]].rstrip()
+            self.tokenizer.hf,
+            context,
+            question[: frame(self.tokenizer.hf, question).offsets[most][0]].rstrip(),
         ), True
 
     def _starts(self, framed: Framed) -> list[int]:
@@ -116,7 +135,7 @@ class QuestionEncoding(Encoding):
         ids, types = framed.window(start, stop)
         offsets: list[Any] = [None] * len(ids)
         offsets[framed.first : framed.first + stop - start] = framed.offsets[start:stop]
-        cls = self.tokenizer.cls_token_id
+        cls = self.tokenizer.hf.cls_token_id
         details = {
             "context": context,
             "offsets": offsets,
@@ -125,11 +144,14 @@ class QuestionEncoding(Encoding):
         return Encoded(ids, [IGNORED, IGNORED], 0, types, details)
 
     def encode_input(self, question: str, context: str) -> list[Encoded]:
-        """Windows without labels. `details["offsets"]` has the context's characters for each of its tokens."""
+        """Encodes unlabelled windows.
+
+        `details["offsets"]` has each context token's character span, and None elsewhere.
+        """
         framed, _ = self._frame(question.strip(), context)
         return [self._window(framed, start, context) for start in self._starts(framed)]
 
-    def encode(self, record: _Record, label_ids: Mapping[str, int], scored: bool) -> EncodedRow:
+    def encode(self, record: _Question, label_ids: Mapping[str, int], scored: bool) -> EncodedRow:
         framed, cut = self._frame(record.question, record.context)
         room, starts = self.max_length - framed.frame_length, self._starts(framed)
         places = (_locate(record.context, text, at) for text, at in record.answers)
@@ -163,6 +185,44 @@ class QuestionEncoding(Encoding):
             examples.append(replace(window, labels=labels, label_count=int(not lost), details=details))
         return EncodedRow(examples, cut, [_REPAIRED] * repaired + [_NOT_FOUND] * lost)
 
+    def encode_typed(self, text: str, second: str | None) -> list[Encoded]:
+        if not second:
+            raise RowError("a question needs the text to answer it from. Pass --context")
+        return self.encode_input(text, second)
+
+    def input_reader(self, columns: Columns) -> Callable[[dict[str, Any]], list[Encoded]]:
+        roles = columns.require("question", _QUESTIONS), columns.require("context", _CONTEXTS)
+        return lambda row: self.encode_input(*(joined_text(row, names) for names in roles))
+
+    def pieces(self, example: Example, label_names: Sequence[str]) -> list[Piece]:
+        ids, (first, last) = example.input_ids, example.labels
+        if first == 0:
+            return [Piece(f"{self.decode(ids)}\n"), Piece("no answer here", True)]
+        before, answer, after = map(self.decode, np.split(ids, [first, last + 1]))
+        return [Piece(f"{before} "), Piece(answer, True), Piece(f" {after}")]
+
+
+class SpanForward(EncoderForward):
+    """Treats an example's answer span as one label, whose log-probability is the mean of its start's and its end's."""
+
+    def label_count(self, example: Example) -> int:
+        return int(example.labels[0] != IGNORED)
+
+    def labels(self, examples: Sequence[Example]) -> torch.Tensor:
+        return torch.from_numpy(np.stack([example.labels for example in examples]))
+
+    def log_probs(self, model: Any, inputs: Inputs) -> LogProbs:
+        # PEFT's wrapper for this task would drop the token types.
+        output = base_of(model)(**without_labels(inputs))
+        logits = torch.stack([output.start_logits, output.end_logits], dim=1).float()  # (examples, 2, width)
+        # Padding gets no share of the softmax, or the other examples in the batch would change the loss.
+        logits = logits.masked_fill(inputs["attention_mask"][:, None] == 0, -torch.inf)
+        ends = label_log_probs(logits, inputs)
+        return LogProbs(ends.values.view(-1, 2).mean(dim=1), ends.owners[::2], ends.examples, logits.detach())
+
+    def dummy_example(self) -> Example:
+        return Example(self.dummy_tokens(), np.zeros(2, np.int64))
+
 
 def _best_span(details: Details, logits: np.ndarray) -> tuple[float, str]:
     inside = [position for position, offset in enumerate(details["offsets"]) if offset]
@@ -175,49 +235,15 @@ def _best_span(details: Details, logits: np.ndarray) -> tuple[float, str]:
     return float(sums.max()), details["context"][first[0] : last[1]].strip()
 
 
-class QuestionAnswering(EncoderTask):
-    auto_class = "AutoModelForQuestionAnswering"
-    peft_type = "QUESTION_ANS"
+class SpanPredictor(LogitsPredictor):
+    """Picks the answer from all of a row's windows, and scores it as SQuAD 2.0 does."""
+
     score_names = ("exact_match", "f1", "answerable_exact_match", "answerable_f1")
 
-    def encoding(self) -> QuestionEncoding:
-        return QuestionEncoding(self.job, self.vocabulary, self.config)
+    def metrics(self) -> list[Metric]:
+        return [SquadMetric()]
 
-    def configure(self, label_names: Sequence[str]) -> None:
-        super().configure(label_names)
-        self.config.num_labels = 2
-
-    def label_count(self, example: Example) -> int:
-        return int(example.labels[0] != IGNORED)
-
-    def pieces(self, example: Example) -> list[Piece]:
-        ids, (first, last) = example.input_ids, example.labels
-        if first == 0:
-            return [Piece(f"{self.as_text(ids)}\n"), Piece("no answer here", True)]
-        before, answer, after = map(self.as_text, np.split(ids, [first, last + 1]))
-        return [Piece(f"{before} "), Piece(answer, True), Piece(f" {after}")]
-
-    def collate(self, examples: Sequence[Example]) -> Batch:
-        return self.batch_of(examples, torch.from_numpy(np.stack([example.labels for example in examples])))
-
-    def span_logits(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
-        """By example, start or end, and position. Padding gets no share, or the batch would change the loss."""
-        # PEFT's wrapper for this task would drop the token types.
-        output = base_of(model)(**without_labels(inputs))
-        logits = torch.stack([output.start_logits, output.end_logits], dim=1).float()
-        return logits.masked_fill(inputs["attention_mask"][:, None] == 0, -torch.inf)
-
-    def loss(self, model: Any, inputs: dict[str, Any]) -> Losses:
-        both = summed_cross_entropy(self.span_logits(model, inputs), inputs["labels"])
-        return Losses(both.total / 2, both.per_example / 2, both.logits)
-
-    def blank_example(self) -> Example:
-        return Example(self.blank_tokens(), np.zeros(2, np.int64))
-
-    def tallies(self) -> list[Tally]:
-        return [Answers()]
-
-    def answer(self, windows: Sequence[tuple[Details, Any]]) -> Scored:
+    def answer(self, windows: Sequence[tuple[Details, np.ndarray]]) -> Scored:
         """The best span of any window, unless every window rates no answer higher."""
         score, text = max((_best_span(*window) for window in windows), key=lambda span: span[0])
         none = min(float(logits[:, details["null_position"]].sum()) for details, logits in windows)
@@ -229,14 +255,12 @@ class QuestionAnswering(EncoderTask):
     def in_words(self, answer: Scored) -> str:
         return answer["prediction"] or "(no answer)"
 
-    def typed_input(self, encoding: QuestionEncoding, text: str, second: str | None) -> list[Encoded]:
-        if not second:
-            raise RowError("a question needs the text to answer it from. Pass --context")
-        return encoding.encode_input(text, second)
 
-    def row_input(self, encoding: QuestionEncoding, columns: Columns) -> Callable[[Details], list[Encoded]]:
-        roles = columns.require("question", _QUESTIONS), columns.require("context", _CONTEXTS)
-        return lambda row: encoding.encode_input(*(joined_text(row, names) for names in roles))
-
-
-TASK = QuestionAnswering
+TASK = Task(
+    "AutoModelForQuestionAnswering",
+    "QUESTION_ANS",
+    QuestionEncoder,
+    SpanForward,
+    SpanPredictor,
+    {"num_labels": 2},
+)

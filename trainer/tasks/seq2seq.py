@@ -1,19 +1,30 @@
-"""A source text in, a target text out: summaries, translations, rewrites."""
+"""Sequence-to-sequence tasks with an encoder-decoder model: summaries, translations, rewrites."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from shardrun.trainer.batching.batcher import Inputs
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.columns import Columns
-from shardrun.trainer.data.encoding import ColumnShape, Encoded, EncodedRow, Encoding, Roles
 from shardrun.trainer.data.examples import IGNORED, Example
-from shardrun.trainer.data.rows import Row, SetAside, cell, joined_text, keyed, structured
-from shardrun.trainer.evaluation.tallies import Tally
+from shardrun.trainer.data.languages import code_for, language_tags
+from shardrun.trainer.data.prepare.settling import decide_from_rows
+from shardrun.trainer.data.prepare.survey import Survey
+from shardrun.trainer.data.readers.rows import Row, SetAside, cell, column_key, joined_text, keyed, structured
+from shardrun.trainer.data.row_encoder import ColumnFormat, Encoded, EncodedRow, Piece, Roles, RowEncoder
+from shardrun.trainer.evaluation.metrics import Metric
+from shardrun.trainer.evaluation.predictor import TextGenerator
 from shardrun.trainer.evaluation.text_overlap import ROUGE_NAMES, Bleu, Rouge
-from shardrun.trainer.model.files import ModelFiles
-from shardrun.trainer.tasks.base import Batch, Details, Losses, Piece
-from shardrun.trainer.tasks.padded import PaddedTask, summed_cross_entropy, without_labels
+from shardrun.trainer.model.forward.base import LogProbs
+from shardrun.trainer.model.forward.padded import (
+    PaddedForward,
+    label_inputs,
+    label_log_probs,
+    without_labels,
+)
+from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.tasks.base import Task
 
 _SOURCES = (
     "document", "article", "dialogue", "source_text", "input_text", "src", "instruction", "input", "inputs",
@@ -27,7 +38,7 @@ _REFERENCES = "the target is a list, read as several references of which the fir
 
 
 def _unnested(row: dict[str, Any]) -> dict[str, Any]:
-    """Translation data holds its languages one level down."""
+    """Lifts the languages of a `translation` object to columns of the row."""
     languages = row.get("translation")
     if not isinstance(languages, dict):
         return row
@@ -35,20 +46,26 @@ def _unnested(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sentences(value: Any) -> Any:
-    """A table's cell may hold its list as text."""
+    """Parses a list of strings that a table's cell holds as text. Returns other values unchanged."""
     parsed = structured(value)
     return (
         parsed if isinstance(parsed, list) and parsed and all(isinstance(s, str) for s in parsed) else value
     )
 
 
-def _flat_columns(columns: Columns) -> Columns:
+def _unnested_columns(columns: Columns) -> Columns:
     return Columns([Row(_unnested(row), 0, "row") for row in columns.rows], columns.given)
 
 
-def _source_columns(columns: Columns) -> Roles:
+def _named_after(language: str | None) -> tuple[str, ...]:
+    """The names that a column in this language may have."""
+    return (column_key(language), language.partition("_")[0].casefold()) if language else ()
+
+
+def _source_columns(columns: Columns, language: str | None) -> Roles:
     # Beside a `target`, a `source` is the text; elsewhere it often says where the row came from.
-    source = columns.require("source", ("source", *_SOURCES) if "target" in columns.names else _SOURCES)
+    usual = ("source", *_SOURCES) if "target" in columns.names else _SOURCES
+    source = columns.require("source", (*_named_after(language), *usual))
     context = tuple(name for name in ("input", "context") if name in columns.names)
     continued = context and "source" not in columns.given and source[0] in ("instruction", "question")
     return {"source": source, **({"context": context} if continued else {})}
@@ -72,16 +89,27 @@ def _read(row: dict[str, Any], columns: Roles) -> tuple[str, list[str]]:
     return source, [target for target in targets if target]
 
 
-class Seq2SeqEncoding(Encoding):
-    known_columns = frozenset((*_SOURCES, *_TARGETS))
-    labels_are_tokens = True
+class Seq2SeqEncoder(RowEncoder):
+    """Gives one example for a row: the source's tokens as its input, and the first target's as its labels."""
 
-    def shape(self, columns: Columns) -> ColumnShape:
+    known_columns = frozenset((*_SOURCES, *_TARGETS))
+
+    def row_format(self, columns: Columns) -> ColumnFormat:
         columns.only(("source", "target"), self.job.task)
-        columns = _flat_columns(columns)
-        source = _source_columns(columns)
-        roles = {**source, "target": columns.require("target", _TARGETS, source["source"])}
-        return ColumnShape("text pairs", roles, _read)
+        columns = _unnested_columns(columns)
+        data = self.job.data
+        source = _source_columns(columns, data.source_language)
+        target = columns.require("target", (*_named_after(data.target_language), *_TARGETS), source["source"])
+        return ColumnFormat("text pairs", {**source, "target": target}, _read, self._language_notice())
+
+    def _language_notice(self) -> str | None:
+        data, hf = self.job.data, self.tokenizer.hf
+        if not language_tags(hf) or (data.source_language and data.target_language):
+            return None
+        return (
+            f"the source is tagged as {hf.src_lang} and the target as {hf.tgt_lang}. If they are in other "
+            "languages, set data.source_language and data.target_language."
+        )
 
     def length_limits(self) -> str:
         return f"{super().length_limits()} or data.max_target_length ({self._target_length:,})"
@@ -92,77 +120,106 @@ class Seq2SeqEncoding(Encoding):
         return min(self.job.data.max_target_length, positions or self.job.data.max_target_length)
 
     def _fitted(self, limit: int, **text: str) -> tuple[list[int], bool]:
-        ids = self.tokenizer(**text, verbose=False)["input_ids"]
+        ids = self.tokenizer.hf(**text, verbose=False)["input_ids"]
         if len(ids) <= limit:
             return ids, False
-        return self.tokenizer(**text, truncation=True, max_length=limit)["input_ids"], True
+        return self.tokenizer.hf(**text, truncation=True, max_length=limit)["input_ids"], True
 
     def encode_input(self, source: str) -> list[int]:
-        """The tokens to generate from, with the prefix and the cut of training."""
+        """Tokenizes a source to generate from, with `data.prefix` and truncation as in training."""
         return self._fitted(self.max_length, text=self.job.data.prefix + source)[0]
 
     def encode(self, record: tuple[str, list[str]], label_ids: Mapping[str, int], scored: bool) -> EncodedRow:
         source, references = record
         ids, source_cut = self._fitted(self.max_length, text=self.job.data.prefix + source)
         labels, target_cut = self._fitted(self._target_length, text_target=references[0])
-        eos = self.tokenizer.eos_token_id
+        eos = self.tokenizer.hf.eos_token_id
         if eos is not None and eos not in labels:
             labels = [*labels[: self._target_length - 1], eos]
         notes = [_REFERENCES] * (len(references) > 1 and not scored)
-        if (unknown := self.tokenizer.unk_token_id) != eos and unknown in labels:
+        if (unknown := self.tokenizer.hf.unk_token_id) != eos and unknown in labels:
             notes.append("the target has characters that the tokenizer lacks, so the model cannot write them")
         example = Encoded(ids, labels, len(labels), details={"references": references})
-        return EncodedRow([example], source_cut or target_cut, notes)
+        tagged = bool(self.job.data.source_language or self.job.data.target_language)
+        return EncodedRow([example], source_cut or target_cut, notes, corrections=["languages"] * tagged)
+
+    def encode_typed(self, text: str, second: str | None) -> list[Encoded]:
+        return [Encoded(self.encode_input(text if second is None else f"{text}\n\n{second}"), [], 0)]
+
+    def input_reader(self, columns: Columns) -> Callable[[dict[str, Any]], list[Encoded]]:
+        roles = _source_columns(_unnested_columns(columns), self.job.data.source_language)
+        return lambda row: self.encode_typed(_source(_unnested(row), roles), None)
+
+    def pieces(self, example: Example, label_names: Sequence[str]) -> list[Piece]:
+        return [Piece(f"{self.decode(example.input_ids)}\n"), Piece(self.decode(example.labels), True)]
 
 
-class Seq2Seq(PaddedTask):
-    auto_class = "AutoModelForSeq2SeqLM"
-    peft_type = "SEQ_2_SEQ_LM"
-    score_names = (*ROUGE_NAMES, "bleu")
-    generates = True
-
-    def __init__(self, job: Job, files: ModelFiles) -> None:
-        super().__init__(job, files)
-        if not self.config.is_encoder_decoder:
-            raise UserError(
-                f"seq2seq needs an encoder and a decoder, as T5 and BART have, and {job.model.name} is a "
-                f"{self.config.model_type}. For a decoder alone, set task=causal-lm."
-            )
-
-    def encoding(self) -> Seq2SeqEncoding:
-        return Seq2SeqEncoding(self.job, self.vocabulary, self.config)
+class Seq2SeqForward(PaddedForward):
+    """Runs an encoder on the source and a decoder on the labels, shifted by one."""
 
     def token_count(self, example: Example) -> int:
         return len(example.input_ids) + len(example.labels)
 
-    def pieces(self, example: Example) -> list[Piece]:
-        return [Piece(f"{self.as_text(example.input_ids)}\n"), Piece(self.as_text(example.labels), True)]
+    def collate(self, examples: Sequence[Example]) -> tuple[Inputs, int]:
+        labels = self.padded([example.labels for example in examples], IGNORED)
+        inputs = self.model_inputs(examples) | label_inputs(labels)
+        return inputs, inputs["input_ids"].numel() + labels.numel()
 
-    def collate(self, examples: Sequence[Example]) -> Batch:
-        inputs = self.model_inputs(examples)
-        inputs["labels"] = self.padded([example.labels for example in examples], IGNORED)
-        return Batch(inputs, inputs["input_ids"].numel() + inputs["labels"].numel())
-
-    def loss(self, model: Any, inputs: dict[str, Any]) -> Losses:
+    def log_probs(self, model: Any, inputs: Inputs) -> LogProbs:
         labels = inputs["labels"]
         # Each family starts its decoder in its own way. Given labels, it would also compute a loss of its own.
         shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
         decoder = {"decoder_input_ids": shift(labels=labels)} if shift else {"labels": labels}
         logits = model(**without_labels(inputs), **decoder, use_cache=False).logits
-        return summed_cross_entropy(logits, labels)
+        return label_log_probs(logits, inputs)
 
-    def blank_example(self) -> Example:
-        return Example(self.blank_tokens(), self.blank_tokens())
+    def dummy_example(self) -> Example:
+        return Example(self.dummy_tokens(), self.dummy_tokens())
 
-    def tallies(self) -> list[Tally]:
+
+class TargetGenerator(TextGenerator):
+    """Generates the target, and scores it against the references with ROUGE and BLEU."""
+
+    score_names = (*ROUGE_NAMES, "bleu")
+
+    def metrics(self) -> list[Metric]:
         return [Rouge(), Bleu()]
 
-    def typed_input(self, encoding: Seq2SeqEncoding, text: str, second: str | None) -> list[Encoded]:
-        return [Encoded(encoding.encode_input(text if second is None else f"{text}\n\n{second}"), [], 0)]
 
-    def row_input(self, encoding: Seq2SeqEncoding, columns: Columns) -> Callable[[Details], list[Encoded]]:
-        roles = _source_columns(_flat_columns(columns))
-        return lambda row: self.typed_input(encoding, _source(_unnested(row), roles), None)
+def _check_model(spec: ModelSpec) -> None:
+    if not spec.config.is_encoder_decoder:
+        raise UserError(
+            f"seq2seq needs an encoder and a decoder, as T5 and BART have, and {spec.settings.name} is a "
+            f"{spec.config.model_type}. For a decoder alone, set task=causal-lm."
+        )
 
 
-TASK = Seq2Seq
+def _settle(job: Job, spec: ModelSpec) -> dict[str, Any]:
+    """A language that the job leaves open is the one that its column is named after, in every file."""
+    tags = language_tags(spec.tokenizer.hf)
+    roles = [role for role in ("source", "target") if tags and not getattr(job.data, f"{role}_language")]
+
+    def decide(survey: Survey) -> dict[str, Any]:
+        found = {}
+        for role in roles:
+            codes = {code_for(each.columns[role][0], tags) for each in survey.formats.values()}
+            if len(codes - {None}) > 1:
+                raise UserError(
+                    f"The {role}s of data.train are in several languages ({', '.join(sorted(filter(None, codes)))}), "
+                    "and a job has one pair. Train one pair at a time."
+                )
+            found[f"data.{role}_language"] = codes.pop() if len(codes) == 1 else None
+        return {key: code for key, code in found.items() if code}
+
+    return decide_from_rows(Seq2SeqEncoder(job, spec.tokenizer, spec.config), decide) if roles else {}
+
+
+TASK = Task(
+    "AutoModelForSeq2SeqLM",
+    "SEQ_2_SEQ_LM",
+    Seq2SeqEncoder,
+    Seq2SeqForward,
+    TargetGenerator,
+    check_model=_check_model,
+    settle=_settle,
+)

@@ -1,21 +1,27 @@
-"""One class for a text or a pair of texts."""
+"""Text classification: one class for a text or a pair of texts."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
-from shardrun.trainer.data.classes import RESPELLED, ClassEncoding, written_label
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.data.classes import RESPELLED, ClassEncoder, written_label
 from shardrun.trainer.data.columns import Columns
-from shardrun.trainer.data.encoding import ColumnShape, Encoded, EncodedRow, Roles
 from shardrun.trainer.data.examples import IGNORED, Example
-from shardrun.trainer.data.rows import RowError, SetAside, cell, joined_text
-from shardrun.trainer.evaluation.tallies import Classes, Scored, Tally
-from shardrun.trainer.tasks.base import Batch, Details, Losses, Piece
-from shardrun.trainer.tasks.encoder import EncoderTask
-from shardrun.trainer.tasks.padded import summed_cross_entropy, without_labels
+from shardrun.trainer.data.prepare.settling import decide_from_rows
+from shardrun.trainer.data.prepare.survey import Survey
+from shardrun.trainer.data.problems import SEVERAL, detect_problem
+from shardrun.trainer.data.readers.rows import RowError, SetAside, cell, joined_text, listing, structured
+from shardrun.trainer.data.row_encoder import ColumnFormat, Encoded, EncodedRow, Piece, Roles
+from shardrun.trainer.evaluation.metrics import ClassificationMetric, Metric, Scored
+from shardrun.trainer.evaluation.predictor import Details, LogitsPredictor
+from shardrun.trainer.model.forward.padded import EncoderForward
+from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.tasks.base import Task
 
 _LABELS = (
     "label", "labels", "gold_label", "category", "class", "intent", "sentiment", "target", "topic", "tag",
@@ -32,27 +38,49 @@ _PAIRS = (
 )  # fmt: skip
 
 
-class _Record(NamedTuple):
+_UNLABELLED = "-1"
+_PROBLEM_TYPES = {"regression": "regression", "multi_label_classification": "multi-label"}
+
+
+class LabelledText(NamedTuple):
+    """One row. Its label is a class's name, or under the other problems several names or a number."""
+
     text: str
     pair: str | None
-    label: str
+    label: Any
 
 
-def _read(row: dict[str, Any], columns: Roles) -> _Record:
-    column = columns["label"][0]
-    value = cell(row, column)
-    if isinstance(value, list) and len(value) > 1:
-        raise RowError(f"{column!r} holds several labels, and a row can have only one. Keep one")
-    label = written_label(next(iter(value), None) if isinstance(value, list) else value, column)
-    if re.fullmatch(r"-?\d*\.\d+", label) and isinstance(value, float):
-        raise RowError(
-            f"the label {label} is a fraction, and regression is not supported. Use names or whole numbers"
-        )
+def with_text(row: dict[str, Any], columns: Roles, label: Any) -> LabelledText:
+    """The row's texts with its label. It is set aside if the text is empty or the label is None."""
     text = joined_text(row, columns["text"])
     pair = joined_text(row, columns["text_pair"]) if "text_pair" in columns else None
-    if not text or not label:
+    if not text or label is None:
         raise SetAside(f"the {'label' if text else 'text'} is empty")
-    return _Record(text, pair, label)
+    return LabelledText(text, pair, label)
+
+
+def one_label(row: dict[str, Any], columns: Roles) -> str | None:
+    """The row's label as it is written, or None if it has none. Raises `RowError` if it has several."""
+    column, *others = columns["label"]
+    value = cell(row, column)
+    if others or (isinstance(value, list) and len(value) > 1):
+        raise RowError(
+            f"there are several labels in {listing(columns['label'])}. Set data.problem=multi-label"
+        )
+    return written_label(next(iter(value), None) if isinstance(value, list) else value, column) or None
+
+
+def _read(row: dict[str, Any], columns: Roles, unlabelled: str | None) -> LabelledText:
+    record = with_text(row, columns, one_label(row, columns))
+    if record.label == unlabelled:
+        raise SetAside(f"the label is {unlabelled}, which marks a row without one", ["unlabelled-rows"])
+    return record
+
+
+def _read_any_label(row: dict[str, Any], columns: Roles) -> LabelledText:
+    value = structured(cell(row, columns["label"][0]))
+    several = len(columns["label"]) > 1 or (isinstance(value, list) and len(value) > 1)
+    return with_text(row, columns, SEVERAL if several else one_label(row, columns))
 
 
 def _text_columns(columns: Columns, label: tuple[str, ...]) -> Roles:
@@ -63,90 +91,128 @@ def _text_columns(columns: Columns, label: tuple[str, ...]) -> Roles:
     return {"text": text, **({"text_pair": pair} if pair else {})}
 
 
-class ClassificationEncoding(ClassEncoding):
+class ClassificationEncoder(ClassEncoder):
+    """Gives one example for a row, cut to the length limit, with its class as its one label."""
+
     known_columns = frozenset((*_LABELS, *_TEXTS, *(name for pair in _PAIRS for name in pair)))
 
-    def shape(self, columns: Columns) -> ColumnShape:
+    def roles(self, columns: Columns) -> Roles:
         columns.only(("text", "text_pair", "label"), self.job.task)
         label = columns.require("label", _LABELS)
-        if len(label) > 1:
-            raise RowError(
-                "data.columns.label names several columns, and a row can have only one label. Keep one"
-            )
-        return ColumnShape("labelled text", {**_text_columns(columns, label), "label": label}, _read)
+        return {**_text_columns(columns, label), "label": label}
 
-    def labels_of(self, record: _Record) -> list[str]:
+    def row_format(self, columns: Columns) -> ColumnFormat:
+        names = self.job.data.labels
+        reader = partial(_read, unlabelled=_UNLABELLED if names and _UNLABELLED not in names else None)
+        return ColumnFormat("labelled text", self.roles(columns), reader)
+
+    def labels_of(self, record: LabelledText) -> list[str]:
         return [record.label]
 
-    def _tokenize(self, text: str, pair: str | None) -> tuple[Any, bool]:
-        tokens = self.tokenizer(text, pair, verbose=False)
+    def label_notices(self, names: Sequence[str]) -> list[str]:
+        if len(names) < 3 or self.job.data.labels or list(names) != list(map(str, range(-1, len(names) - 1))):
+            return super().label_notices(names)
+        return [
+            f"The label {_UNLABELLED} is read as a class, with the id 0, so that the label 0 has the id 1. If it marks "
+            f"rows without a label, set data.labels=[{','.join(names[1:])}], and they are set aside."
+        ]
+
+    def tokenize(self, text: str, pair: str | None) -> tuple[Any, bool]:
+        """The tokens, and whether they were cut."""
+        tokens = self.tokenizer.hf(text, pair, verbose=False)
         if len(tokens["input_ids"]) <= self.max_length:
             return tokens, False
-        return self.tokenizer(text, pair, truncation=True, max_length=self.max_length), True
+        return self.tokenizer.hf(text, pair, truncation=True, max_length=self.max_length), True
 
     def encode_input(self, text: str, pair: str | None = None) -> Encoded:
         """An example without a label, to predict from."""
-        tokens, _ = self._tokenize(text, pair)
+        tokens, _ = self.tokenize(text, pair)
         return Encoded(tokens["input_ids"], [IGNORED], 0, tokens.get("token_type_ids"))
 
-    def encode(self, record: _Record, label_ids: Mapping[str, int], scored: bool) -> EncodedRow:
-        tokens, cut = self._tokenize(record.text, record.pair)
+    def encoded(
+        self, record: LabelledText, labels: Sequence[int], label_count: int, shown: Any
+    ) -> EncodedRow:
+        """The row as one example with these labels. `shown` is its reference in the predictions file."""
+        tokens, cut = self.tokenize(record.text, record.pair)
         if not tokens["input_ids"]:
             raise SetAside("the text is empty")
+        types = tokens.get("token_type_ids")
+        return EncodedRow([Encoded(tokens["input_ids"], labels, label_count, types, {"label": shown})], cut)
+
+    def encode(self, record: LabelledText, label_ids: Mapping[str, int], scored: bool) -> EncodedRow:
         name = self.label_name(record.label, label_ids)
         label = self.label_id(name, label_ids, scored)
-        example = Encoded(
-            tokens["input_ids"], [label], int(label != IGNORED), tokens.get("token_type_ids"), {"label": name}
-        )
         respelled = name != record.label and name.casefold() == record.label.casefold()
-        return EncodedRow([example], cut, [RESPELLED] * respelled)
+        return replace(
+            self.encoded(record, [label], int(label != IGNORED), name), notes=[RESPELLED] * respelled
+        )
+
+    def encode_typed(self, text: str, second: str | None) -> list[Encoded]:
+        return [self.encode_input(text, second)]
+
+    def input_reader(self, columns: Columns) -> Callable[[dict[str, Any]], list[Encoded]]:
+        roles = _text_columns(columns, tuple(name for name in _LABELS if name in columns.names)[:1])
+        return lambda row: [self.encode_input(*(joined_text(row, names) for names in roles.values()))]
+
+    def pieces(self, example: Example, label_names: Sequence[str]) -> list[Piece]:
+        label = label_names[int(example.labels[0])]
+        return [Piece(f"{self.decode(example.input_ids)}\n"), Piece(label, True)]
 
 
-class TextClassification(EncoderTask):
-    auto_class = "AutoModelForSequenceClassification"
-    peft_type = "SEQ_CLS"
-    score_names = ("accuracy", "f1", "macro_f1")
+class ClassForward(EncoderForward):
+    """Runs a sequence classifier, whose logits are (examples, classes)."""
+
     reads_first_token = True
 
-    def encoding(self) -> ClassificationEncoding:
-        return ClassificationEncoding(self.job, self.vocabulary, self.config)
+    def labels(self, examples: Sequence[Example]) -> torch.Tensor:
+        return torch.tensor([int(example.labels[0]) for example in examples])
 
-    def configure(self, label_names: Sequence[str]) -> None:
-        super().configure(label_names)
-        self.config.problem_type = "single_label_classification"
+    def dummy_example(self) -> Example:
+        return Example(self.dummy_tokens(), np.zeros(1, np.int64))
 
-    def pieces(self, example: Example) -> list[Piece]:
-        label = self.config.id2label[int(example.labels[0])]
-        return [Piece(f"{self.as_text(example.input_ids)}\n"), Piece(label, True)]
 
-    def collate(self, examples: Sequence[Example]) -> Batch:
-        return self.batch_of(examples, torch.tensor([int(example.labels[0]) for example in examples]))
+class ClassPredictor(LogitsPredictor):
+    """Predicts the likeliest class, with its probability as the `score`."""
 
-    def loss(self, model: Any, inputs: dict[str, Any]) -> Losses:
-        return summed_cross_entropy(model(**without_labels(inputs)).logits, inputs["labels"])
+    score_names: ClassVar[tuple[str, ...]] = ("accuracy", "f1", "macro_f1")
 
-    def blank_example(self) -> Example:
-        return Example(self.blank_tokens(), np.zeros(1, np.int64))
+    def metrics(self) -> list[Metric]:
+        return [ClassificationMetric()]
 
-    def tallies(self) -> list[Tally]:
-        return [Classes()]
-
-    def answer(self, windows: Sequence[tuple[Details, Any]]) -> Scored:
+    def answer(self, windows: Sequence[tuple[Details, np.ndarray]]) -> Scored:
         chance, best = torch.from_numpy(windows[0][1]).softmax(dim=0).max(dim=0)
-        return {"prediction": self.config.id2label[int(best)], "score": round(float(chance), 4)}
+        return {"prediction": self.spec.config.id2label[int(best)], "score": round(float(chance), 4)}
 
     def shown(self, example: Example, details: Details) -> Scored:
-        text = self.vocabulary.tokenizer.decode(example.input_ids, skip_special_tokens=True)
+        text = self.spec.tokenizer.hf.decode(example.input_ids, skip_special_tokens=True)
         return {"input": text, "reference": details["label"]}
 
-    def typed_input(self, encoding: ClassificationEncoding, text: str, second: str | None) -> list[Encoded]:
-        return [encoding.encode_input(text, second)]
 
-    def row_input(
-        self, encoding: ClassificationEncoding, columns: Columns
-    ) -> Callable[[Details], list[Encoded]]:
-        roles = _text_columns(columns, tuple(name for name in _LABELS if name in columns.names)[:1])
-        return lambda row: [encoding.encode_input(*(joined_text(row, names) for names in roles.values()))]
+class _LabelReader(ClassificationEncoder):
+    """Takes any label as it is written, for the look at the data that decides the problem."""
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"problem_type": self.config.problem_type}
+
+    def row_format(self, columns: Columns) -> ColumnFormat:
+        return ColumnFormat("labelled text", self.roles(columns), _read_any_label)
 
 
-TASK = TextClassification
+def _settle(job: Job, spec: ModelSpec) -> dict[str, Any]:
+    def decide(survey: Survey) -> dict[str, Any]:
+        models_problem = _PROBLEM_TYPES.get(spec.config.problem_type)
+        return {"data.problem": detect_problem(survey.labels, job.data.labels, models_problem)}
+
+    is_open = job.data.problem == "auto" and job.traits.problems  # A task built on this one may have none.
+    return decide_from_rows(_LabelReader(job, spec.tokenizer, spec.config), decide) if is_open else {}
+
+
+TASK = Task(
+    "AutoModelForSequenceClassification",
+    "SEQ_CLS",
+    ClassificationEncoder,
+    ClassForward,
+    ClassPredictor,
+    {"problem_type": "single_label_classification"},
+    settle=_settle,
+)

@@ -1,4 +1,4 @@
-"""A tag for each word, such as named entities in IOB form."""
+"""Token classification: a tag for each word, such as named entities in IOB form."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
@@ -8,25 +8,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardrun.trainer.data.classes import ClassEncoding, written_label
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.data.classes import ClassEncoder, written_label
 from shardrun.trainer.data.columns import Columns
-from shardrun.trainer.data.encoding import ColumnShape, Encoded, EncodedRow, Roles
 from shardrun.trainer.data.examples import IGNORED, Example
-from shardrun.trainer.data.rows import RowError, SetAside, as_text, cell, structured
+from shardrun.trainer.data.prepare.settling import decide_from_rows
+from shardrun.trainer.data.prepare.survey import Survey
+from shardrun.trainer.data.readers.rows import RowError, SetAside, as_text, cell, structured
+from shardrun.trainer.data.row_encoder import ColumnFormat, Encoded, EncodedRow, Piece, Roles
+from shardrun.trainer.data.spans import are_spans, tagged_words, word_places
 from shardrun.trainer.data.windows import Framed, frame, window_overlap
-from shardrun.trainer.evaluation.tallies import Entities, Scored, Tally
-from shardrun.trainer.tasks.base import Batch, Details, Losses, Piece
-from shardrun.trainer.tasks.encoder import EncoderTask
-from shardrun.trainer.tasks.padded import summed_cross_entropy, without_labels
+from shardrun.trainer.evaluation.metrics import EntityMetric, Metric, Scored
+from shardrun.trainer.evaluation.predictor import Details, LogitsPredictor
+from shardrun.trainer.model.forward.padded import EncoderForward
+from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.tasks.base import Task
 
 _TOKENS = ("tokens", "words", "sentence", "text")
-_TAGS = ("ner_tags", "tags", "labels", "ner", "label", "pos_tags", "upos")
+_TAGS = ("ner_tags", "tags", "labels", "ner", "label", "pos_tags", "upos", "entities", "spans")
+_SPANS = "text with character spans"
+_INSIDE_A_WORD = "a span starts or ends inside a word, which is cut there"
 _NUMBERED = "the tags are numbers. Entity scores need their names, in order, as data.labels."
 
 
-class _Record(NamedTuple):
+class _TaggedSentence(NamedTuple):
     words: list[str]
     tags: list[str]
+    has_cut_word: bool = False
 
 
 def _items(row: dict[str, Any], column: str) -> list[Any]:
@@ -34,7 +42,7 @@ def _items(row: dict[str, Any], column: str) -> list[Any]:
     return value if isinstance(value, list) else as_text(value, repr(column)).split()
 
 
-def _read(row: dict[str, Any], columns: Roles) -> _Record:
+def _read(row: dict[str, Any], columns: Roles) -> _TaggedSentence:
     words = [as_text(word, "a token") for word in _items(row, columns["tokens"][0])]
     tags = [written_label(tag, columns["tags"][0]) for tag in _items(row, columns["tags"][0])]
     if len(words) != len(tags) or not all(tags):
@@ -43,11 +51,24 @@ def _read(row: dict[str, Any], columns: Roles) -> _Record:
         )
     if not words:
         raise SetAside("the sentence is empty")
-    return _Record(words, tags)
+    return _TaggedSentence(words, tags)
+
+
+def _read_spans(row: dict[str, Any], columns: Roles) -> _TaggedSentence:
+    text_column, span_column = columns["tokens"][0], columns["tags"][0]
+    text, spans = as_text(cell(row, text_column), repr(text_column)), structured(row.get(span_column)) or []
+    if not isinstance(spans, list):
+        raise RowError(f"{span_column!r} is not a list of spans, as it is in the first rows. Correct it")
+    if not text.strip():
+        raise SetAside("the sentence is empty")
+    return _TaggedSentence(*tagged_words(text, spans))
 
 
 def as_iob2(tags: Sequence[str]) -> list[str]:
-    """IOB1 starts an entity with `I-`, unless one of its type comes just before."""
+    """Converts IOB1 tags to IOB2, in which every entity starts with `B-`.
+
+    IOB1 starts an entity with `I-`, unless one of the same type comes just before.
+    """
     before = ["O", *tags]
     return [
         f"B{tag[1:]}" if tag.startswith("I-") and previous not in (tag, f"B{tag[1:]}") else tag
@@ -55,20 +76,26 @@ def as_iob2(tags: Sequence[str]) -> list[str]:
     ]
 
 
-class TaggingEncoding(ClassEncoding):
+class TaggingEncoder(ClassEncoder):
+    """Cuts a sentence into overlapping windows. Each word's tag is the label of its first token in one of them."""
+
     known_columns = frozenset((*_TOKENS, *_TAGS))
     plain_text = "conll"
 
-    def shape(self, columns: Columns) -> ColumnShape:
+    def row_format(self, columns: Columns) -> ColumnFormat:
         columns.only(("tokens", "tags"), self.job.task)
         window_overlap(self)
         roles = {"tokens": columns.require("tokens", _TOKENS), "tags": columns.require("tags", _TAGS)}
+        if any(are_spans(structured(row.get(roles["tags"][0]))) for row in columns.rows):
+            # Tools that export spans often add a list of tokens, to which the offsets do not refer.
+            roles["tokens"] = columns.require("tokens", ("text", "sentence"))
+            return ColumnFormat(_SPANS, roles, _read_spans)
         first = structured(columns.rows[0].get(roles["tags"][0]))
         numbered = isinstance(first, list) and any(str(tag).isdigit() for tag in first)
         named = self.job.data.labels or self._model_labels()
-        return ColumnShape("tagged words", roles, _read, _NUMBERED if numbered and not named else None)
+        return ColumnFormat("tagged words", roles, _read, _NUMBERED if numbered and not named else None)
 
-    def labels_of(self, record: _Record) -> list[str]:
+    def labels_of(self, record: _TaggedSentence) -> list[str]:
         return record.tags if self.job.data.labels else as_iob2(record.tags)
 
     def order(self, name: str) -> tuple[Any, ...]:
@@ -77,7 +104,7 @@ class TaggingEncoding(ClassEncoding):
     def _frame(self, words: Sequence[str]) -> tuple[Framed, dict[int, int]]:
         """The sentence's tokens, and the first token of each word that has any."""
         # Joined by spaces, the words get the tokens that they have in running text.
-        framed = frame(self.tokenizer, " ".join(words))
+        framed = frame(self.tokenizer.hf, " ".join(words))
         limits = list(accumulate(len(word) + 1 for word in words))
         firsts: dict[int, int] = {}
         for position, (_, end) in enumerate(framed.offsets):
@@ -85,8 +112,11 @@ class TaggingEncoding(ClassEncoding):
         return framed, firsts
 
     def encode_input(self, words: Sequence[str]) -> list[Encoded]:
-        """Windows without labels. In `details["word_ids"]`, each word is at the one token that predicts it."""
-        filler = self.tokenizer.unk_token or "?"
+        """Encodes unlabelled windows.
+
+        `details["word_ids"]` has each word's index at the one token that predicts it.
+        """
+        filler = self.tokenizer.hf.unk_token or "?"
         words = [word.strip() or filler for word in words]
         try:
             framed, firsts = self._frame(words)
@@ -113,7 +143,7 @@ class TaggingEncoding(ClassEncoding):
                 start = starts[min(owned, bisect_left(starts, max(stop - overlap, starts[owned] - room + 1)))]
         return windows
 
-    def encode(self, record: _Record, label_ids: Mapping[str, int], scored: bool) -> EncodedRow:
+    def encode(self, record: _TaggedSentence, label_ids: Mapping[str, int], scored: bool) -> EncodedRow:
         written = [self.label_name(tag, label_ids) for tag in record.tags]
         tags = as_iob2(written)
         # A list of labels with no `B-` tags means that entities are marked by `I-` alone.
@@ -125,44 +155,55 @@ class TaggingEncoding(ClassEncoding):
             details = {**window.details, "words": record.words, "tags": tags}
             count = len(labels) - labels.count(IGNORED)
             examples.append(replace(window, labels=labels, label_count=count, details=details))
-        return EncodedRow(
-            examples, notes=["an entity starts with I-, as in IOB1, and is read as B-"] * (trained != written)
-        )
+        notes = ["an entity starts with I-, as in IOB1, and is read as B-"] * (trained != written)
+        return EncodedRow(examples, notes=notes + [_INSIDE_A_WORD] * record.has_cut_word)
 
+    def _words(self, text: str) -> list[str]:
+        if self.job.data.word_split == "punctuation":
+            return [text[start:end] for start, end in word_places(text)]
+        return text.split()
 
-class TokenClassification(EncoderTask):
-    auto_class = "AutoModelForTokenClassification"
-    peft_type = "TOKEN_CLS"
-    score_names = ("precision", "recall", "f1", "accuracy")
+    def _windows(self, words: list[str]) -> list[Encoded]:
+        if not words:
+            raise SetAside("the sentence is empty")
+        return [replace(each, details={**each.details, "words": words}) for each in self.encode_input(words)]
 
-    def encoding(self) -> TaggingEncoding:
-        return TaggingEncoding(self.job, self.vocabulary, self.config)
+    def encode_typed(self, text: str, second: str | None) -> list[Encoded]:
+        return self._windows(self._words(text))
 
-    def pieces(self, example: Example) -> list[Piece]:
-        ids, special = example.input_ids.tolist(), set(self.vocabulary.tokenizer.all_special_ids)
+    def input_reader(self, columns: Columns) -> Callable[[dict[str, Any]], list[Encoded]]:
+        column = columns.require("tokens", _TOKENS)[0]
+
+        def read(row: dict[str, Any]) -> list[Encoded]:
+            value = structured(cell(row, column))
+            if isinstance(value, list):
+                return self._windows([as_text(word, "a token") for word in value])
+            return self.encode_typed(as_text(value, repr(column)), None)
+
+        return read
+
+    def pieces(self, example: Example, label_names: Sequence[str]) -> list[Piece]:
+        ids, special = example.input_ids.tolist(), set(self.tokenizer.hf.all_special_ids)
         starts = np.flatnonzero(example.labels != IGNORED).tolist()
         closing = next((at for at in range(starts[-1] + 1, len(ids)) if ids[at] in special), len(ids))
-        pieces = [Piece(self.as_text(ids[: starts[0]]))]
+        pieces = [Piece(self.decode(ids[: starts[0]]))]
         for start, end in pairwise([*starts, closing]):
-            tag = self.config.id2label[int(example.labels[start])]
-            pieces += [Piece(f" {self.as_text(ids[start:end]).strip()}/"), Piece(tag, True)]
-        return [*pieces, Piece(f" {self.as_text(ids[closing:])}")]
+            tag = label_names[int(example.labels[start])]
+            pieces += [Piece(f" {self.decode(ids[start:end]).strip()}/"), Piece(tag, True)]
+        return [*pieces, Piece(f" {self.decode(ids[closing:])}")]
 
-    def collate(self, examples: Sequence[Example]) -> Batch:
-        return self.batch_of(examples, self.padded([example.labels for example in examples], IGNORED))
 
-    def loss(self, model: Any, inputs: dict[str, Any]) -> Losses:
-        return summed_cross_entropy(model(**without_labels(inputs)).logits, inputs["labels"])
+class TagPredictor(LogitsPredictor):
+    """Tags each word by its first token, and scores whole entities."""
 
-    def blank_example(self) -> Example:
-        return Example(self.blank_tokens(), np.zeros_like(self.blank_tokens()))
+    score_names = ("precision", "recall", "f1", "accuracy")
 
-    def tallies(self) -> list[Tally]:
-        return [Entities()]
+    def metrics(self) -> list[Metric]:
+        return [EntityMetric()]
 
-    def answer(self, windows: Sequence[tuple[Details, Any]]) -> Scored:
+    def answer(self, windows: Sequence[tuple[Details, np.ndarray]]) -> Scored:
         tags = [
-            self.config.id2label[int(logits[position].argmax())]
+            self.spec.config.id2label[int(logits[position].argmax())]
             for details, logits in windows
             for position, word in enumerate(details["word_ids"])
             if word is not None
@@ -177,19 +218,21 @@ class TokenClassification(EncoderTask):
             f"{word}\t{tag}" for word, tag in zip(answer["words"], answer["prediction"], strict=True)
         )
 
-    def _windows(self, encoding: TaggingEncoding, words: list[str]) -> list[Encoded]:
-        if not words:
-            raise SetAside("the sentence is empty")
-        return [
-            replace(each, details={**each.details, "words": words}) for each in encoding.encode_input(words)
-        ]
 
-    def typed_input(self, encoding: TaggingEncoding, text: str, second: str | None) -> list[Encoded]:
-        return self._windows(encoding, text.split())
+def _settle(job: Job, spec: ModelSpec) -> dict[str, Any]:
+    def decide(survey: Survey) -> dict[str, Any]:
+        has_spans = any(row_format.kind == _SPANS for row_format in survey.formats.values())
+        return {"data.word_split": "punctuation"} if has_spans else {}
 
-    def row_input(self, encoding: TaggingEncoding, columns: Columns) -> Callable[[Details], list[Encoded]]:
-        column = columns.require("tokens", _TOKENS)[0]
-        return lambda row: self._windows(encoding, [as_text(word, "a token") for word in _items(row, column)])
+    is_open = job.data.word_split == "auto"
+    return decide_from_rows(TaggingEncoder(job, spec.tokenizer, spec.config), decide) if is_open else {}
 
 
-TASK = TokenClassification
+TASK = Task(
+    "AutoModelForTokenClassification",
+    "TOKEN_CLS",
+    TaggingEncoder,
+    EncoderForward,
+    TagPredictor,
+    settle=_settle,
+)

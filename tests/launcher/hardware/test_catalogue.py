@@ -1,10 +1,11 @@
 import pytest
 
 from shardrun.launcher.hardware import detect_hardware, load_hardware
+from shardrun.launcher.hardware.catalogue import basic_entries, catalogue
 from shardrun.launcher.hardware.libraries import import_problem
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.run_folder import write_json
-from shardrun.trainer.fit.device import cards_like
+from shardrun.trainer.memory.device import card_of, cards, cards_like
+from shardrun.trainer.run.files import write_json
 
 
 @pytest.mark.parametrize(
@@ -43,7 +44,23 @@ def test_wrong_names(name, message):
         ("a100", ["a100-40gb", "a100-80gb"]),
         ("nvidia_a100_80g", ["a100-80gb"]),
         ("NVIDIA A10G", ["a10g"]),
+        ("NVIDIA A10", ["a10"]),
+        ("NVIDIA A40", ["a40"]),
+        ("NVIDIA RTX A6000", ["a6000"]),
+        ("NVIDIA RTX A4000", []),
+        ("NVIDIA L40", ["l40"]),
         ("NVIDIA L40S", ["l40s"]),
+        ("NVIDIA H100 80GB HBM3", ["h100-80gb"]),
+        ("h100 nvlink", ["h100-80gb"]),
+        ("NVIDIA H100 PCIe", ["h100-pcie"]),
+        ("nvidia_h100_80gb_pcie", ["h100-pcie"]),
+        ("NVIDIA H100 NVL", ["h100-nvl"]),
+        ("NVIDIA H200 NVL", ["h200-nvl"]),
+        ("NVIDIA GH200 480GB", ["gh200-96gb", "gh200-144gb"]),
+        ("NVIDIA GH200 144G HBM3e", ["gh200-144gb"]),
+        ("NVIDIA B300 SXM6 AC", ["b300"]),
+        ("AMD Instinct MI250X/MI250", ["mi250x"]),
+        ("AMD Instinct MI300X", ["mi300x"]),
         ("Tesla V100-SXM2-32GB", ["v100-32gb"]),
         ("NVIDIA GeForce RTX 4090", ["rtx4090"]),
         ("NVIDIA RTX A1000", []),
@@ -52,6 +69,22 @@ def test_wrong_names(name, message):
 )
 def test_the_names_that_drivers_and_clusters_use(text, expected):
     assert cards_like(text) == expected
+
+
+@pytest.mark.parametrize("name", cards())
+def test_a_card_is_found_by_its_own_name(name):
+    assert card_of(load_hardware(name).devices[0]) == cards()[name]
+
+
+def test_named_cards_have_their_own_links_and_types():
+    assert [load_hardware(f"8x{name}").nvlink for name in ("h100", "h100-nvl", "a40")] == [True, False, False]
+    amd = load_hardware("mi300x").devices[0]
+    assert (amd.rocm, amd.bf16, amd.ampere_or_later) == (True, True, False)
+
+
+def test_a_v100_is_listed_but_not_advised():
+    assert "v100-32gb" in [entry.name for entry in basic_entries()]
+    assert not [entry.name for entry in catalogue() if "v100" in entry.name]
 
 
 def test_a_saved_profile_reads_back(tmp_path):

@@ -1,4 +1,5 @@
 import json
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from typer.testing import CliRunner
 from shardrun.launcher.cli import app
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job_file import load_job
+from shardrun.trainer.model.skeleton import build_skeleton
+from shardrun.trainer.tasks import model_spec
 
 AXOLOTL = "base_model: a/b\ndatasets: [{path: c/d}]\n"
 FACTORY = "model_name_or_path: a/b\ndataset: mine\n"
@@ -118,11 +121,15 @@ def test_the_printed_job_loads_and_holds_no_token():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (AXOLOTL + "rl: dpo", "preference"),
-        (FACTORY + "stage: kto", "preference"),
-        (TRL + "beta: 0.01", "preference"),
-        (TRL + "loss_type: sigmoid", "preference"),
-        (FACTORY + "finetuning_type: freeze", "Use lora or full"),
+        (AXOLOTL + "rl: grpo", "own samples"),
+        (AXOLOTL + "process_reward_model: true", "each step"),
+        (FACTORY + "stage: ppo", "own samples"),
+        (FACTORY + "stage: dpo\npref_loss: kto_pair", "Use sigmoid, ipo, hinge"),
+        (TRL + "beta: 0.01\nnum_generations: 8", "own samples"),
+        (TRL + "loss_type: discopop", "Use sigmoid, ipo, hinge"),
+        (TRL + "loss_type: [sigmoid, sft]\nloss_weights: [1]", "for each of loss_type"),
+        (TRL + "cpo_alpha: 1", "only SimPO"),
+        (FACTORY + "finetuning_type: oft", "Use lora, full or freeze"),
         (AXOLOTL + "micro_batch_size: lots", "micro_batch_size should be a number"),
         (AXOLOTL + "learning_rate: -1", "train.learning_rate"),
         ("base_model: a/b\ndatasets: [{type: alpaca}]", "datasets.0 has no path"),
@@ -142,3 +149,170 @@ def test_a_file_is_never_overwritten():
     with pytest.raises(UserError, match="exists"):
         invoke("theirs.yaml", "--out", "theirs.yaml")
     assert Path("theirs.yaml").read_text() == TRL
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        AXOLOTL + "adapter: lora\nlora_r: 64\nlora_alpha: 16\npeft_use_rslora: true\n",
+        FACTORY + "finetuning_type: lora\nlora_rank: 64\nlora_alpha: 16\nuse_rslora: true\n",
+        TRL + "use_peft: true\nlora_r: 64\nlora_alpha: 16\nuse_rslora: true\n",
+    ],
+)
+def test_rslora_keeps_its_scale(source):
+    job, account = imported(source)
+    assert (job.lora.variant, job.lora.alpha, job.lora.r) == ("rslora", 16, 64)
+    assert not any("rslora" in key for key in account["not_carried"])
+    Path("jobs/job.yaml").unlink()
+    both = imported(source + "use_dora: true\n")[0].lora
+    assert (both.variant, both.alpha / both.r) == ("dora", 16 / 64**0.5)
+
+
+@pytest.mark.parametrize(
+    ("source", "wanted"),
+    [
+        (AXOLOTL + "early_stopping_patience: 3\nval_set_size: 0.1", {"eval.patience": 3}),
+        (FACTORY + "early_stopping_steps: 2\nval_size: 10", {"eval.patience": 2}),
+        (AXOLOTL + "learning_rate: 2e-4\ncosine_min_lr_ratio: 0.1", {"train.min_learning_rate": 2e-5}),
+        (
+            TRL + "lr_scheduler_type: cosine_with_min_lr\nlr_scheduler_kwargs: '{\"min_lr\": 1e-6}'",
+            {"train.schedule": "cosine", "train.min_learning_rate": 1e-6},
+        ),
+        (
+            FACTORY + "lr_scheduler_type: warmup_stable_decay\n"
+            "lr_scheduler_kwargs: {num_decay_steps: 7, min_lr_ratio: 0.5, decay_type: cosine}",
+            {"train.schedule": "wsd", "train.decay_steps": 7, "train.min_learning_rate": 2.5e-5},
+        ),
+        (
+            AXOLOTL + "adapter: lora\nlora_target_modules: '.*[0-9]{1,2}.mlp'",
+            {"lora.targets": ["(?:.*[0-9]{1,2}.mlp)"]},
+        ),
+    ],
+)
+def test_patience_schedules_and_patterns_are_carried(source, wanted):
+    job, account = imported(source)
+    assert {key: attrgetter(key)(job) for key in wanted} == wanted
+    assert not account["not_carried"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "base_model: {}\ndatasets: [c/d]\nunfrozen_parameters: [^lm_head.weight$, 'model.layers.[1-9]+.mlp.*']",
+        "model_name_or_path: {}\ndataset: mine\nfinetuning_type: freeze\nfreeze_trainable_layers: 1\n"
+        "freeze_trainable_modules: mlp\nfreeze_extra_modules: lm_head",
+    ],
+)
+def test_the_same_parameters_stay_frozen(source, tiny_llama):
+    model = build_skeleton(model_spec(imported(source.format(tiny_llama))[0]))
+    assert {name for name, value in model.named_parameters() if value.requires_grad} == {
+        "lm_head.weight",
+        *(f"model.layers.1.mlp.{name}_proj.weight" for name in ("gate", "up", "down")),
+    }
+
+
+@pytest.mark.parametrize("source", [AXOLOTL + "optimizer: muon\n", FACTORY + "use_muon: true\n"])
+def test_a_rate_meant_for_muon_is_not_given_to_adamw(source):
+    job, account = imported(source + "learning_rate: 0.02\n")
+    assert job.learning_rate <= 2e-4
+    assert "muon" in account["not_carried"]["learning_rate"].lower()
+
+
+@pytest.mark.parametrize(("steps", "warmup"), [(1000, 30), (10000, 100)])
+def test_axolotls_default_warmup_is_capped(steps, warmup):
+    assert imported(AXOLOTL + f"max_steps: {steps}\n")[0].train.warmup_steps == warmup
+
+
+def test_axolotls_defaults_that_cannot_be_carried_are_noted():
+    notes = " ".join(imported(AXOLOTL)[1]["notes"])
+    assert "at most 100 steps" in notes
+    assert "drops a row that is longer" in notes
+
+
+DPO = {"name": "dpo", "beta": 0.1, "loss": "sigmoid", "label_smoothing": 0, "sft_weight": 0}
+KTO = {"name": "kto", "beta": 0.1, "desirable_weight": 1, "undesirable_weight": 1}
+
+
+@pytest.mark.parametrize(
+    ("source", "objective", "lost"),
+    [
+        (
+            AXOLOTL + "rl: dpo\nrl_beta: 0.2\nrpo_alpha: 1\ntrain_on_inputs: true",
+            DPO | {"beta": 0.2, "sft_weight": 1},
+            [],
+        ),
+        (AXOLOTL + "rl: ipo", DPO | {"loss": "ipo"}, []),
+        (
+            AXOLOTL + "rl: kto\nmicro_batch_size: 2\nkto_desirable_weight: 2",
+            KTO | {"desirable_weight": 2},
+            [],
+        ),
+        (AXOLOTL + "rl: orpo\norpo_alpha: 0.3", {"name": "orpo", "beta": 0.3}, []),
+        (AXOLOTL + "rl: simpo\nsimpo_gamma: 1", {"name": "simpo", "beta": 0.1, "gamma": 1}, ["cpo_alpha"]),
+        (AXOLOTL + "reward_model: true\nnum_labels: 1", "bradley-terry", []),
+        (
+            FACTORY + "stage: dpo\npref_loss: hinge\npref_ftx: 0.5",
+            DPO | {"loss": "hinge", "sft_weight": 0.5},
+            [],
+        ),
+        (
+            FACTORY + "stage: dpo\nref_model: e/f",
+            DPO | {"reference": {"name": "e/f", "quantization": "none"}},
+            [],
+        ),
+        (
+            FACTORY + "stage: dpo\npref_loss: simpo\npref_beta: 2",
+            {"name": "simpo", "beta": 2, "gamma": 0.5},
+            [],
+        ),
+        (FACTORY + "stage: kto\nkto_rejected_weight: 3", KTO | {"undesirable_weight": 3}, []),
+        (FACTORY + "stage: rm\nlora_dropout: 0.1", "bradley-terry", []),
+        (TRL + "beta: 0.01\nmax_prompt_length: 512", DPO | {"beta": 0.01}, ["max_prompt_length"]),
+        (
+            TRL + "loss_type: [sigmoid, sft]\nloss_weights: [2, 1]\nuse_peft: true",
+            DPO | {"sft_weight": 0.5},
+            [],
+        ),
+        (TRL + "beta: 0.05\noutput_dir: out/sft-then-orpo", {"name": "orpo", "beta": 0.05}, []),
+        (TRL + "output_dir: out/sft-before-dpo", "sft", []),
+        (TRL + "desirable_weight: 2", KTO | {"desirable_weight": 2}, []),
+        (TRL + "loss_type: simpo\ncpo_alpha: 0\nbeta: 2", {"name": "simpo", "beta": 2, "gamma": 0.5}, []),
+        (
+            TRL + "loss_type: sigmoid\nbeta: 10\ngamma_beta_ratio: 0.3",
+            {"name": "simpo", "beta": 10, "gamma": 3},
+            [],
+        ),
+        (TRL + "center_rewards_coefficient: 0.01", "bradley-terry", ["center_rewards_coefficient"]),
+        (
+            TRL + "teacher_model_name_or_path: e/f\nbeta: 1\ntemperature: 0.9",
+            {"name": "distill", "teacher": "e/f", "temperature": 1, "divergence": "reverse", "sft_weight": 0},
+            ["lmbda"],
+        ),
+    ],
+)
+def test_objectives_are_carried_over(source, objective, lost):
+    job, account = imported(source)
+    assert (job.to_dict()["objective"], list(account["not_carried"])) == (objective, lost)
+    assert not (job.lora and job.lora.dropout)
+    listed = [key for part in ("carried", "unnecessary", "not_carried") for key in account[part]]
+    assert sorted(listed) == sorted({*yaml.safe_load(source), *lost})
+
+
+def test_the_trainer_of_a_trl_file_can_be_named():
+    job, _ = imported(TRL, "--trainer", "reward")
+    assert (job.task, job.learning_rate, job.data.train_on) == ("reward-model", 1e-4, "replies")
+    with pytest.raises(UserError, match="--trainer is for TRL"):
+        imported(AXOLOTL, "--trainer", "dpo")
+
+
+def test_the_columns_of_preference_data_are_carried_over():
+    Path("data").mkdir()
+    columns = {"prompt": "q", "chosen": "a", "rejected": "b"}
+    Path("data/dataset_info.json").write_text(
+        json.dumps({"mine": {"file_name": "m.json", "ranking": True, "columns": columns}})
+    )
+    assert imported(FACTORY + "stage: dpo")[0].data.train[0].columns == columns | {"prompt": ["q"]}
+    Path("jobs/job.yaml").unlink()
+    fields = "{field_prompt: q, field_chosen: a, field_rejected: b}"
+    job, _ = imported(f"base_model: a/b\nrl: dpo\ndatasets: [{{path: c/d, type: {fields}}}]")
+    assert job.data.train[0].columns == columns

@@ -13,8 +13,10 @@ if _faults and "ACCELERATE_MIXED_PRECISION" in os.environ:
 
     _updates = 0
 
-    def _after_update(*_):
+    def _after_update(optimizer, *_):
         global _updates
+        if not optimizer.param_groups[0]["lr"]:  # One of the checks before training.
+            return
         _updates += 1
         if _faults[0] == "crash" and _updates > 3:
             raise RuntimeError("the optimizer caught fire")

@@ -7,6 +7,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
+from support.combinations import grid
 from support.reference import plain_training
 from support.runs import assert_same_curve, assert_same_weights, curve, final_weights, launch, tiny_job
 from support.tiny import make_model
@@ -57,10 +58,14 @@ LAYOUTS = [
 ]
 
 
+# Full training under SGD shows a wrong scale of any gradient, which Adam would hide.
 @pytest.mark.parametrize(
-    ("lora", "optimizer"), [(False, "sgd"), (False, "adamw"), (True, "sgd"), (True, "adamw")]
+    ("backend", "ranks", "offload", "budget", "lora", "optimizer"),
+    [
+        *((*layout, False, "sgd") for layout in LAYOUTS),
+        *grid(LAYOUTS, [(True, "adamw"), (False, "adamw"), (True, "sgd")]),
+    ],
 )
-@pytest.mark.parametrize(("backend", "ranks", "offload", "budget"), LAYOUTS)
 def test_matches_plain_pytorch(job_for, expected, tmp_path, backend, ranks, offload, budget, lora, optimizer):
     job = job_for(tmp_path / "run", lora, optimizer, execution__micro_batch_tokens=budget)
     run = launch(job, backend, ranks, offload=offload)
@@ -118,11 +123,13 @@ def test_qlora_gives_one_curve(job_for, expected, untrained, tmp_path, quantizat
         assert_same_curve(run, alone, tolerance)
 
 
-@pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize(
-    ("backend", "precision"),
-    [(backend, "bf16") for backend in ("ddp", "zero1", "zero2", "zero3", "fsdp")]
-    + [(backend, "fp16") for backend in ("ddp", "fsdp")],
+    ("backend", "precision", "lora"),
+    grid(
+        [(backend, "bf16") for backend in ("ddp", "zero1", "zero2", "zero3", "fsdp")]
+        + [(backend, "fp16") for backend in ("ddp", "fsdp")],
+        [(False,), (True,)],
+    ),
 )
 def test_half_precision_stays_near_fp32_across_a_resume(
     job_for, expected, tmp_path, backend, precision, lora

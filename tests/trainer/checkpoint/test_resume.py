@@ -9,8 +9,9 @@ from safetensors.torch import load_file
 
 from shardrun.trainer.checkpoint.folder import checkpoint_path, read_state, saved_steps
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.run_folder import RunFolder
+from shardrun.trainer.run.folder import RunFolder
 from support import faults
+from support.combinations import exhaustive
 from support.runs import (
     assert_same_curve,
     assert_same_weights,
@@ -25,7 +26,7 @@ from support.runs import (
 from support.tiny import make_model, write_chats
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [False, exhaustive(True)])
 def test_a_run_that_changes_layout_at_every_start_gives_the_uninterrupted_curve(
     tiny_llama, chats, tmp_path, lora
 ):
@@ -130,7 +131,7 @@ def test_a_finished_run_can_be_made_longer(job):
     launch(job)
     run = launch(job.updated({"train.max_steps": 8, "checkpoint.keep": 1}))
     assert len(curve(run)) == 8
-    assert "redrawn" in run.rank_log(0).read_text()
+    assert "schedule is recomputed" in run.rank_log(0).read_text()
     assert json.loads((run.final / "metrics.json").read_text())["step"] == 8
 
 
@@ -141,7 +142,7 @@ def test_a_checkpoint_from_a_later_release_is_refused(job):
         read_state(file.parent)
 
 
-@pytest.mark.parametrize(("backend", "ranks"), [("single", 1), ("zero2", 2)])
+@pytest.mark.parametrize(("backend", "ranks"), [("single", 1), ("zero2", 2), ("zero3", 2)])
 def test_the_best_step_is_kept_and_becomes_final(chats, tmp_path, backend, ranks):
     model, held_out = make_model(tmp_path / "model"), write_chats(tmp_path / "eval.jsonl", 7, seed=3)
     keys = {

@@ -7,7 +7,7 @@ import pytest
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job_file import load_job
-from shardrun.trainer.config.run_folder import RunFolder
+from shardrun.trainer.run.folder import RunFolder
 
 LEAST = "model: {name: org/model}\ndata: {train: rows.jsonl}\n"
 

@@ -46,3 +46,15 @@ def test_tabs_among_spaces_are_refused_with_their_line(tmp_path):
     (tmp_path / "job.yaml").write_bytes(CLEAN.replace("  train", "\ttrain").encode())
     with pytest.raises(UserError, match="line 5"):
         load_job(tmp_path / "job.yaml")
+
+
+def test_a_guessed_encoding_is_shown(tmp_path, capsys):
+    (tmp_path / "job.yaml").write_bytes(CLEAN.encode("cp1252"))
+    load_job(tmp_path / "job.yaml")
+    assert "read as cp1252, which gives \"prefix: 'Café:" in capsys.readouterr().err
+
+
+def test_a_damaged_byte_is_refused_with_its_line(tmp_path):
+    (tmp_path / "job.yaml").write_bytes(CLEAN.encode() + b"# a remark\n" * 90 + b"name: caf\xe9s\n")
+    with pytest.raises(UserError, match="line 100: the file is damaged"):
+        load_job(tmp_path / "job.yaml")

@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from shardrun.launcher.user_configs import pins_from_deepspeed_config
+from shardrun.launcher.planning.user_configs import pins_from_deepspeed_config
 from shardrun.trainer.config.deepspeed_file import completed_config
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.launch_environment import job_as_launched
+from support.combinations import exhaustive
 from support.runs import assert_same_curve, launch, tiny_job
 
 SAMPLES = {
@@ -26,7 +27,7 @@ def alone(tiny_llama, chats, tmp_path_factory):
     return launch(tiny_job(tiny_llama, chats, tmp_path_factory.mktemp("alone") / "run", lora=False))
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", [exhaustive(name) if "llamafactory" in name else name for name in SAMPLES])
 def test_other_projects_deepspeed_files_run_as_they_are(test_data, tiny_llama, chats, alone, tmp_path, name):
     file, (backend, offload) = test_data / f"configs/deepspeed/{name}.json", SAMPLES[name]
     keys = {

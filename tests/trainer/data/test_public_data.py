@@ -28,6 +28,11 @@ REPLIES = {
     "chat/messages-kto.json": last_message,
     "chat/stock-tools.jsonl": last_message,
     "chat/retail-agent.jsonl": lambda row: row["messages"][2]["content"],
+    "chat/reasoning-tool-use.jsonl": lambda row: next(
+        m["content"][0]["value"].strip() for m in row["messages"] if m["role"] == "assistant"
+    ),
+    "preference/openai-preferred-output.jsonl": lambda row: row["preferred_output"][0]["content"],
+    "preference/sharegpt-dpo.json": lambda row: row["chosen"]["value"],
     "chat/sharegpt-identity.json": lambda row: row["conversations"][-1]["value"],
     "chat/sharegpt-tools.json": lambda row: next(
         m["value"] for m in row["conversations"] if m["from"] == "gpt"
@@ -70,9 +75,9 @@ def test_each_file_trains_its_replies(base_model, test_data, name):
 
 def test_a_book_is_trained_whole(base_model, test_data):
     task, data = prepared(base_model, test_data / "text/shakespeare.txt")
-    decode = task.vocabulary.tokenizer.decode
+    decode = task.tokenizer.hf.decode
     learned = "".join(decode(data.train[index].labels[1:]) for index in range(len(data.train)))
-    assert learned == (test_data / "text/shakespeare.txt").read_text() + task.vocabulary.tokenizer.eos_token
+    assert learned == (test_data / "text/shakespeare.txt").read_text() + task.tokenizer.hf.eos_token
     assert data.train.lengths.max() == 2048
 
 
@@ -81,7 +86,7 @@ def test_a_real_template_gives_its_own_text_with_the_replies_trained(test_data):
     path = test_data / "chat/messages-kto.json"
     task, data = prepared(SMOLLM, path)
     chats = [row["messages"] for row in rows_of(path) if row["label"]]
-    assert texts(task, data.train) == task.vocabulary.tokenizer.apply_chat_template(chats, tokenize=False)
+    assert texts(task, data.train) == task.tokenizer.hf.apply_chat_template(chats, tokenize=False)
     replies = ["".join(m["content"] + END for m in chat if m["role"] == "assistant") for chat in chats]
     assert trained_texts(task, data.train) == replies
     assert "150 rows set aside" in data.notices[0]

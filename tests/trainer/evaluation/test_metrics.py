@@ -17,21 +17,21 @@ from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.evaluation.code_scores import pass_at_k
 from shardrun.trainer.evaluation.hooks import Hooks, check_hooks
+from shardrun.trainer.evaluation.metrics import ClassificationMetric, EntityMetric, SquadMetric
 from shardrun.trainer.evaluation.sandbox import isolation, run_program
-from shardrun.trainer.evaluation.tallies import Answers, Classes, Entities
 from shardrun.trainer.evaluation.text_overlap import Bleu, Rouge
 
 
-def scores_of(tally, predictions, references, key="references"):
+def scores_of(metric, predictions, references, key="references"):
     for prediction, reference in zip(predictions, references, strict=True):
-        tally.add({"prediction": prediction, key: reference})
-    return tally.scores()
+        metric.add({"prediction": prediction, key: reference})
+    return metric.scores()
 
 
 def test_classes_against_scikit_learn():
     draw = random.Random(0)
     gold, predicted = draw.choices("aaabcd", k=200), draw.choices("abbce", k=200)
-    assert scores_of(Classes(), predicted, gold, "reference") == pytest.approx({
+    assert scores_of(ClassificationMetric(), predicted, gold, "reference") == pytest.approx({
         "accuracy": sklearn.accuracy_score(gold, predicted),
         "f1": sklearn.f1_score(gold, predicted, average="weighted"),
         "macro_f1": sklearn.f1_score(gold, predicted, average="macro"),
@@ -50,7 +50,7 @@ def test_entities_against_seqeval(prefixes):
         name: getattr(seqeval, f"{name}_score")(gold, predicted)
         for name in ("precision", "recall", "f1", "accuracy")
     }
-    assert scores_of(Entities(), predicted, gold, "reference") == pytest.approx(expected)
+    assert scores_of(EntityMetric(), predicted, gold, "reference") == pytest.approx(expected)
 
 
 def test_squad_on_cases_worked_by_hand():
@@ -61,7 +61,7 @@ def test_squad_on_cases_worked_by_hand():
         ("", []),  # Rightly no answer.
         ("Paris", []),
     ]
-    assert scores_of(Answers(), *zip(*cases, strict=True)) == pytest.approx({
+    assert scores_of(SquadMetric(), *zip(*cases, strict=True)) == pytest.approx({
         "exact_match": 40, "f1": 100 * (1 + 2 / 3 + 1) / 5, "answerable_exact_match": 100 / 3, "answerable_f1": 500 / 9,
     })  # fmt: skip
 
@@ -130,12 +130,12 @@ def job_with(*hooks, allowed=True):
 
 
 def hook_scores(hooks, predictions, rows, references=None, warn=pytest.fail):
-    tally = Hooks(job_with(*hooks), warn)
+    metric = Hooks(job_with(*hooks), warn)
     for number, (prediction, row) in enumerate(zip(predictions, rows, strict=True)):
-        tally.add(
+        metric.add(
             {"prediction": prediction, "references": [references[number] if references else ""], "row": row}
         )
-    return tally.scores()
+    return metric.scores()
 
 
 def test_humanevals_own_solutions_pass_and_empty_ones_fail(test_data):

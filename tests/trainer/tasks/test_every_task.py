@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 from shardrun import launcher
 from shardrun.launcher.cli import app
-from shardrun.trainer.tasks import load_task
+from shardrun.trainer.tasks import model_spec, prepare_job, score_names
+from support.combinations import grid
 from support.runs import assert_same_curve, curve, launch, tiny_job
 from support.tiny import WORDS, make_model, make_tokenizer, write_rows
 
@@ -86,7 +87,11 @@ def command(*words, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize(("lora", "backends"), [(False, ["ddp", "fsdp"]), (True, ["zero2", "zero3"])])
+@pytest.mark.parametrize(
+    ("job_for", "lora", "backends"),
+    grid(zip(TASKS), [(True, ["zero2", "zero3"]), (False, ["ddp", "fsdp"])]),
+    indirect=["job_for"],
+)
 def test_every_layout_gives_one_curve_and_one_score(job_for, lora, backends):
     keys = {
         "lora": lora,
@@ -105,7 +110,11 @@ def test_every_layout_gives_one_curve_and_one_score(job_for, lora, backends):
     assert results(alone)["examples"] == 7
     job = alone.read_job()
     if not job.eval.hooks:
-        assert results(alone).keys() == {"loss", "examples", *load_task(job).score_names}
+        assert results(alone).keys() == {
+            "loss",
+            "examples",
+            *score_names(job, prepare_job(job, model_spec(job))[1]),
+        }
 
 
 def test_dropout_is_on_from_an_adapters_first_step_and_a_resume_repeats_it(job_for):
@@ -171,7 +180,7 @@ def plainly(task, model, tokenizer, row):
     return tokenizer.decode(inputs["input_ids"][0, first : last + 1], skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(("job_for", "lora"), grid(zip(TASKS), [(False,), (True,)]), indirect=["job_for"])
 def test_it_learns_and_its_export_predicts_the_same_in_plain_transformers(job_for, tmp_path, lora):
     job = job_for(f"learned-{lora}", lora=lora, train__epochs=8, train__learning_rate=0.01 if lora else 0.005)
     run, task = launch(job.updated({"eval.every": 1000})), job.task

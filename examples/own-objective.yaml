@@ -1,0 +1,11 @@
+# A loss of your own, from the file beside this one.
+objective: {name: "weighted_dpo.py:weighted_dpo", beta: 0.2}
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: data/lighthouse-pairs.jsonl
+  eval_size: 4
+train:
+  global_batch_size: 5
+  epochs: 2
+  learning_rate: 1e-4 # Above the default, for so few steps.

@@ -1,0 +1,42 @@
+"""Ending ranks that outlast a Slurm job's time limit, so that the batch script lives to requeue the job.
+
+At the limit Slurm sends TERM to every process and, 30 s later by default, kills them all. The ranks take TERM as a
+request to save, and the script waits for them, so a rank that hangs or saves too slowly would take the script with it.
+"""
+
+import os
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+
+from shardrun.slurm.commands import SlurmError
+from shardrun.slurm.jobs import end_time
+from shardrun.slurm.script import END_VARIABLE
+
+OVERTIME_SECONDS = 15.0
+
+
+def _time_limit() -> int | None:
+    """When the job's time is up, in Unix time. A container may have no `squeue`, and an older script no variable."""
+    if (given := os.environ.get(END_VARIABLE, "")).isdigit():
+        return int(given)
+    with suppress(SlurmError):
+        return end_time(os.environ["SLURM_JOB_ID"])
+    return None
+
+
+def kill_in_overtime(launcher: psutil.Process, terminated: threading.Event) -> None:
+    """Kills the launcher and its ranks `OVERTIME_SECONDS` after both a TERM and the time limit. For a daemon thread.
+
+    So a TERM before the limit, as on preemption, leaves the ranks all of their grace time.
+    """
+    if (limit := _time_limit()) is None:  # Asked now, since Slurm's TERM would reach `squeue` too.
+        return
+    terminated.wait()
+    time.sleep(max(limit - time.time(), 0) + OVERTIME_SECONDS)
+    with suppress(psutil.NoSuchProcess):
+        for process in [*launcher.children(recursive=True), launcher]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()

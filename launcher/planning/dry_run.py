@@ -1,0 +1,55 @@
+"""`shardrun plan`: planning a job that may have no data yet."""
+
+from shardrun.launcher.hardware.profile import Hardware
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.job_file import JobSource, Overrides, load_job
+from shardrun.trainer.config.model_files import ModelFiles, find_model, tokenizer_files
+from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.tasks import model_spec, prepare_job, settle
+
+NO_DATA = "/replace/with/your/data"
+"""The placeholder for `data.train` in a job that is planned without data."""
+
+
+def load_job_for_plan(file: JobSource, overrides: Overrides, model: str | None, data: str | None) -> Job:
+    """Load a job as `load_job` does, but with `NO_DATA` standing in for a missing `data.train`."""
+    try:
+        return load_job(file, overrides, model=model, data=data)
+    except UserError as error:
+        if "data.train is missing" not in str(error):
+            raise
+    return load_job(file, overrides, model=model, data=NO_DATA)
+
+
+def why_no_data(job: Job, files: ModelFiles) -> str | None:
+    """Return the reason why the job's data cannot be tokenized, or None if it can."""
+    if job.data.train[0].path == NO_DATA:
+        return "No data is given"
+    if not tokenizer_files(files.tokenizer_folder):
+        return "The model has no tokenizer to read the data with"
+    return None
+
+
+def noting_assumed_length(plan: Plan, unread: str | None) -> Plan:
+    """Add to the plan's reasons that the example length is assumed. `unread` says why; None adds nothing."""
+    if unread is None:
+        return plan
+    note = f"{unread}, so every example is taken to have {plan.longest_example:,} tokens."
+    return plan.model_copy(update={"reasons": plan.reasons | {"longest_example": note}})
+
+
+def plan_only(job: Job, hardware: Hardware, read_data: bool = True) -> Plan:
+    """Plan a job without starting it or loading weights. Its data is tokenized if possible, with `read_data`."""
+    files = find_model(job.model)
+    unread = why_no_data(job, files) if read_data else "The data was not read"
+
+    from shardrun.launcher.planning.planner import plan_workload, workload_of
+    from shardrun.trainer.batching.facts import data_facts
+
+    spec, facts = model_spec(job), None
+    if not unread:
+        job, spec = settle(job, spec)
+        spec, data = prepare_job(job, spec)
+        facts = data_facts(job, data)
+    return noting_assumed_length(plan_workload(workload_of(job, spec, facts), spec, hardware), unread)

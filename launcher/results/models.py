@@ -1,0 +1,194 @@
+"""Finding the model to load from a run: `final/`, one of its checkpoints, or the model that it began from."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from shardrun.trainer.checkpoint import folder as checkpoints
+from shardrun.trainer.checkpoint.base_model import check_same_model, fingerprint, without_adapter
+from shardrun.trainer.checkpoint.folder import CheckpointState, DamagedCheckpoint
+from shardrun.trainer.checkpoint.integrity import newest_sound, verify
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.job import Job, Model
+from shardrun.trainer.config.job_file import Overrides, load_job
+from shardrun.trainer.config.model_files import find_model
+from shardrun.trainer.config.open_keys import as_begun
+from shardrun.trainer.run.cache import remembered_checksum
+from shardrun.trainer.run.disk import writing_to
+from shardrun.trainer.run.files import damaged_file, read_json
+from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.ownership import RECORD_FILE, Record, read_record
+
+TEMPORARY_REMEDY = "Set TMPDIR to a folder that has room."
+_DESCRIPTIONS = ("training_config.json", "metrics.json")
+
+
+class Checkpoint(NamedTuple):
+    """A checkpoint whose weights have been verified."""
+
+    folder: Path
+    state: CheckpointState
+
+
+def job_of(run: RunFolder, overrides: Overrides = ()) -> Job:
+    """Load the run's job, with overrides applied and its open keys as the run settled them."""
+    state = _newest_state(run)
+    begun = state.job if state else read_json(run.final / "training_config.json")
+    return as_begun(load_job(run.read_job().to_dict(), overrides), begun)
+
+
+def is_finished(run: RunFolder) -> bool:
+    """Return whether the run's result is `final/`: it has ended, or nothing else is left of it."""
+    return run.has_final and (
+        run.read_status().get("state") == "finished" or not checkpoints.saved_steps(run)
+    )
+
+
+def final_step(run: RunFolder) -> int | None:
+    step = read_json(run.final / "metrics.json").get("step")
+    return step if isinstance(step, int) else None
+
+
+def find_checkpoint(run: RunFolder, name: str | None) -> Checkpoint:
+    """Return the checkpoint with this step or path or, without a `name`, the newest whose weights are sound."""
+    folders = checkpoints.step_folders(run.checkpoints)
+    if name and not name.isdecimal():
+        folder = run.checkpoints / name if (run.checkpoints / name).is_dir() else Path(name).absolute()
+    elif name and int(name) in folders:
+        folder = folders[int(name)]
+    elif folders and not name:
+        folder, state, damaged = newest_sound(list(folders.values()), weights_only=True)
+        for finding in damaged.values():
+            print(f"warning: {finding} Step {state.step} is used instead.", file=sys.stderr)
+        return Checkpoint(folder, state)
+    else:
+        have = f"It has those of steps {', '.join(map(str, folders))}." if folders else "Train it first."
+        raise UserError(f"{run.path} has no checkpoint{f' of step {name}' if name else ''}. {have}")
+    return Checkpoint(folder, verify(folder, weights_only=True))
+
+
+def _newest_state(run: RunFolder) -> CheckpointState | None:
+    for folder in reversed(checkpoints.step_folders(run.checkpoints).values()):
+        with suppress(DamagedCheckpoint):
+            return checkpoints.read_state(folder)
+    return None
+
+
+def label_names(run: RunFolder) -> list[str]:
+    """Return the run's class names in the order of their ids. Empty for a task without classes."""
+    if state := _newest_state(run):
+        return state.label_names
+    names = read_json(run.final / "config.json").get("id2label", {})
+    return [names[key] for key in sorted(names, key=int)] if run.read_job().traits.has_classes else []
+
+
+def scores_at(run: RunFolder, step: int) -> dict[str, dict[str, float]]:
+    """Return the metrics of the model at `step`, by split."""
+    if final_step(run) != step:
+        return {"eval": scores} if (scores := run.evaluations().get(step)) else {}
+    found = {name: read_json(run.path / f"{name}_results.json") for name in ("eval", "test")}
+    for name, values in found.items():
+        if not all(isinstance(value, int | float | None) for value in values.values()):
+            raise damaged_file(run.path / f"{name}_results.json", "a score is not a number")
+    return {name: values for name, values in found.items() if values}
+
+
+def trained_from(run: RunFolder) -> dict[str, str]:
+    """Return the fingerprint of the model that the run began from. Empty for a run from before fingerprints."""
+    if (record := read_record(run.final / RECORD_FILE)) and is_finished(run):
+        return record.base_model
+    return state.base_model if (state := _newest_state(run)) else {}
+
+
+def verify_final(run: RunFolder) -> None:
+    verify_export(
+        run.final, f"Pass --checkpoint, or write final/ again with `shardrun train {run.job_file}`."
+    )
+
+
+def verify_export(folder: Path, remedy: str) -> None:
+    """Raise `UserError` if an export lacks a file that loading needs, or its weights have changed."""
+    for name, written in (read_record(folder / RECORD_FILE) or Record()).files.items():
+        file, cause = folder / name, None
+        if file.suffix == ".md" or name in _DESCRIPTIONS or written is None:
+            continue
+        if not file.is_file():
+            cause = "is missing"
+        elif remembered_checksum(file) == written.checksum:
+            continue
+        elif file.suffix == ".safetensors":
+            cause = "is damaged or was replaced"
+        elif file.suffix == ".json":
+            read_json(file)
+        if cause:
+            raise UserError(f"{file} {cause}. {remedy}")
+
+
+def export_to(
+    run: RunFolder, job: Job, checkpoint: Checkpoint, folder: Path, merge: bool, compares_logits: bool = True
+) -> None:
+    """Export a checkpoint to an empty folder, after checking that it belongs to this job."""
+    from shardrun.trainer.checkpoint.export import Export
+    from shardrun.trainer.tasks import model_spec, with_labels
+
+    state = checkpoint.state
+    checkpoints.check_same_job(checkpoint.folder, state, job)
+    spec = with_labels(job, model_spec(job), state.label_names)
+    export = Export(
+        spec, job, folder, state.step, scores_at(run, state.step), compares_logits=compares_logits
+    )
+    export.from_checkpoint(checkpoint.folder, state, merge)
+
+
+def _check_base(run: RunFolder, model: Model, is_result: bool) -> None:
+    """Check that `model` is the one that the run began from or, with `is_result`, an adapter on top of that."""
+    if then := trained_from(run):
+        files = find_model(model)
+        now = fingerprint(files)
+        if is_result:
+            then, now = without_adapter(then), without_adapter(now)
+        check_same_model(run.path, then, now, files)
+
+
+@contextmanager
+def job_for_result(run: RunFolder, job: Job, checkpoint: str | None, base: bool) -> Iterator[Job]:
+    """Yield the job with its `model` set to `final/` or a checkpoint or, with `base`, left as it is.
+
+    A checkpoint is first exported to a temporary folder, so that the model tested is the one that would be
+    shipped. Raises `UserError` if that model is damaged, or stands on a base model that has changed.
+    """
+    job = job.updated({"execution.deepspeed_config": None})
+    if base and checkpoint:
+        raise UserError("--base and --checkpoint name two models. Pass one.")
+    if base:
+        if job.model.name == run.read_job().model.name:  # An override may name another on purpose.
+            _check_base(run, job.model, is_result=False)
+        yield job
+        return
+    with ExitStack() as stack:
+        folder = run.final
+        if checkpoint or not is_finished(run):
+            source = find_checkpoint(run, checkpoint)
+            print(f"Using {source.folder}", file=sys.stderr)
+            with writing_to(Path(tempfile.gettempdir()), TEMPORARY_REMEDY):
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardrun-")))
+                export_to(run, job, source, folder, merge=False, compares_logits=False)
+        else:
+            verify_final(run)
+        changes: dict[str, object] = {
+            "name": str(folder),
+            "revision": None,
+            "chat_template": None,
+            "add_tokens": [],
+        }
+        adapter = (folder / "adapter_config.json").exists()
+        changes |= {} if adapter else {"quantization": "none"}
+        job = job.updated({f"model.{key}": value for key, value in changes.items()} | {"lora": adapter})
+        if adapter and folder == run.final:
+            _check_base(run, job.model, is_result=True)
+        yield job

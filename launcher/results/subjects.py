@@ -1,0 +1,148 @@
+"""What `eval` and `predict` are given: a run, or a model that stands alone in a folder or on the Hub."""
+
+import re
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardrun.launcher.results import models
+from shardrun.trainer.checkpoint.base_model import check_same_model, fingerprint, without_adapter
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.job import Data, Job, Model
+from shardrun.trainer.config.job_file import Overrides, load_job
+from shardrun.trainer.config.model_files import ModelFiles, find_model
+from shardrun.trainer.run.files import read_json
+from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.ownership import RECORD_FILE, read_record
+from shardrun.trainer.run.unrecorded import EXPORT_MARK
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_NO_DATA = "/no/training/data"
+_SPLIT_KEYS = ("train", "eval", "test", "eval_size", "max_samples")
+_HARMLESS_HOOKS = ("exact_match", "bleu", "rouge", "tool_calls")
+_HEADS = {
+    "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+    "ForQuestionAnswering": "question-answering",
+}
+_PEFT_TYPES = {
+    "SEQ_CLS": "text-classification",
+    "TOKEN_CLS": "token-classification",
+    "QUESTION_ANS": "question-answering",
+}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model to try or score, with the job that says how its inputs are read."""
+
+    job: Job
+    label_names: list[str]
+    run: RunFolder | None = None
+
+    def as_loaded(self, checkpoint: str | None, base: bool) -> AbstractContextManager[Job]:
+        """Yield the job whose `model` is the one to load, as `models.job_for_result` does."""
+        if self.run:
+            return models.job_for_result(self.run, self.job, checkpoint, base)
+        if checkpoint or base:
+            raise UserError(
+                f"--base and --checkpoint need a run folder, and {self.job.model.name} is a model."
+            )
+        return nullcontext(self.job)
+
+
+def _section(values: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return values[key] if isinstance(values.get(key), dict) else {}
+
+
+def _as_trained(trained: Mapping[str, Any], is_adapter: bool) -> dict[str, Any]:
+    """The keys of an export's job that say how inputs are read and answers written.
+
+    The file may be a stranger's, so nothing is taken that names a file or runs code.
+    """
+    data, model, settings = (_section(trained, key) for key in ("data", "model", "eval"))
+    source = next((each for each in data.get("train") or () if isinstance(each, dict)), {})
+    reading = {key: data[key] for key in Data.model_fields.keys() & data.keys() if key not in _SPLIT_KEYS}
+    reading["columns"] = _section(data, "columns") | _section(source, "columns")
+    if source.get("header") is not None:
+        reading["header"] = source["header"]
+    model_keys = {"template_args", *(("quantization", "config", "legacy") if is_adapter else ())}
+    hooks = [hook for hook in settings.get("hooks") or () if isinstance(hook, dict)]
+    return {
+        "task": trained.get("task"),
+        "model": {key: model[key] for key in model_keys & model.keys() & Model.model_fields.keys()},
+        "data": reading,
+        "execution": {"precision": _section(trained, "execution").get("precision")},
+        "eval": {key: settings.get(key) for key in ("max_new_tokens", "num_beams")}
+        | {"hooks": [hook for hook in hooks if hook.get("name") in _HARMLESS_HOOKS]},
+    }
+
+
+def _from_config(config: Mapping[str, Any], files: ModelFiles) -> dict[str, Any]:
+    """The task of a model that shardrun did not export, from its head."""
+    architecture = str((config.get("architectures") or [""])[0])
+    task = _PEFT_TYPES.get(str(files.adapter_config().get("task_type")))
+    task = task or next((task for head, task in _HEADS.items() if architecture.endswith(head)), None)
+    if task is None and architecture.endswith("ForMaskedLM"):
+        raise UserError(f"{files.name} has no head for a task. Train it first, with `shardrun train`.")
+    values: dict[str, Any] = {
+        "task": task or ("seq2seq" if config.get("is_encoder_decoder") else "causal-lm")
+    }
+    if task == "text-classification":
+        problem = (
+            "multi-label" if config.get("problem_type") == "multi_label_classification" else "single-label"
+        )
+        values["data"] = {"problem": "regression" if len(config.get("id2label", "01")) == 1 else problem}
+    return values
+
+
+def _standalone(name: str, overrides: Overrides) -> Subject:
+    placed = {"model": {"name": name}, "data": {"train": _NO_DATA}}
+    files = find_model(load_job(placed, _model_overrides(overrides)).model)
+    folder = files.adapter or files.folder
+    if Path(name).is_dir():  # Of a model on the Hub, only the small files are here yet.
+        models.verify_export(folder, "Export it again.")
+    if files.adapter and (record := read_record(folder / RECORD_FILE)):
+        now = without_adapter(fingerprint(files))
+        check_same_model(folder, without_adapter(record.base_model), now, files)
+    config = read_json(folder / "config.json") or read_json(files.folder / "config.json")
+    trained = read_json(folder / EXPORT_MARK)
+    values = _as_trained(trained, bool(files.adapter)) if "task" in trained else _from_config(config, files)
+    values |= {key: values.get(key, {}) | placed[key] for key in placed} | {"lora": bool(files.adapter)}
+    job = load_job(values, overrides)
+    names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+    has_classes = job.traits.has_classes and job.data.problem != "regression"
+    return Subject(job, [names[key] for key in sorted(names, key=int)] if has_classes else [])
+
+
+def _model_overrides(overrides: Overrides) -> Overrides:
+    """Those that say where the model is. The others cannot be checked before its task is known."""
+    return (
+        []
+        if isinstance(overrides, Mapping)
+        else [word for word in overrides if word.startswith("model.revision=")]
+    )
+
+
+def open_subject(name: str, overrides: Overrides = ()) -> Subject:
+    """Open a run's folder, an exported folder or a Hub id, or raise `UserError`."""
+    path = Path(name).expanduser()
+    is_model = any((path / file).is_file() for file in ("config.json", "adapter_config.json"))
+    if is_model and not (path / "job.yaml").is_file():
+        return _standalone(str(path.absolute()), overrides)
+    # `runs/typo` has the form of a Hub id, but its first part is a folder here.
+    if _HUB_ID.fullmatch(name) and not Path(path.parts[0]).exists():
+        try:
+            return _standalone(name, overrides)
+        except UserError as error:
+            raise UserError(
+                f"{name} is not a run folder or an export, so it is taken for a Hub id. {error}"
+            ) from None
+    if any(path.glob("*.gguf")):
+        raise UserError(
+            f"{name} holds a GGUF file. Serve it, and pass its run with `shardrun eval RUN --server URL`."
+        )
+    run = RunFolder.open(path)
+    return Subject(models.job_of(run, overrides), models.label_names(run), run)

@@ -1,0 +1,218 @@
+"""The checks that can be made before any weights are loaded, the cheap ones first."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shardrun.launcher.planning.user_configs import pins_from_deepspeed_config
+from shardrun.launcher.runs.job_inputs import check_inputs_are_spared
+from shardrun.launcher.runs.restarting import files_of_run
+from shardrun.trainer.checkpoint import folder as checkpoints
+from shardrun.trainer.config.errors import UserError, missing_extra
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.open_keys import as_begun
+from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.config.second_model import with_second_model_pinned
+from shardrun.trainer.config.traits import BACKENDS
+from shardrun.trainer.config.units import format_size
+from shardrun.trainer.config.user_code import load_objective_function
+from shardrun.trainer.evaluation.timing import check_best
+from shardrun.trainer.memory.saving import checkpoint_bytes
+from shardrun.trainer.run.disk import free_bytes, writing_to
+from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.ownership import Notify, print_note
+
+if TYPE_CHECKING:
+    from shardrun.trainer.data.examples import DataFacts, PreparedData
+    from shardrun.trainer.memory.workload import Workload
+    from shardrun.trainer.model.spec import ModelSpec
+
+OUTPUT_REMEDY = "Free some space, or set `output` to a folder that can be written to."
+
+
+@dataclass(frozen=True)
+class CheckedJob:
+    """A job that has passed the checks, with its model's spec and its prepared data."""
+
+    job: Job
+    """The job, with `model.revision` resolved to a commit and its open keys settled."""
+    asked_revision: str | None
+    """`model.revision` as the user gave it."""
+    spec: ModelSpec
+    data: PreparedData
+    facts: DataFacts
+    private_quota: int | None = None
+    """Bytes that the owner of `export.hub` may store in private, where that is known."""
+
+    @cached_property
+    def workload(self) -> Workload:
+        from shardrun.launcher.planning.planner import workload_of
+
+        return workload_of(self.job, self.spec, self.facts)
+
+
+def check_extras(job: Job, backend: str) -> None:
+    """Raise `UserError` if the job, on this backend, needs an optional package that is not installed."""
+    needs: list[tuple[str, str, str]] = [(name, name, f"report_to: {name}") for name in job.report_to]
+    if backend in BACKENDS and BACKENDS[backend].deepspeed:
+        needs.append(("deepspeed", "deepspeed", f"The backend {backend}"))
+    if job.model.quantization != "none":
+        needs.append(("bitsandbytes", "quantization", "model.quantization"))
+    if (second := job.objective.second_model) and second[1].quantization not in (None, "none"):
+        needs.append(("bitsandbytes", "quantization", f"objective.{second[0]}.quantization"))
+    if job.optimizer_traits.needs_bitsandbytes:
+        needs.append(("bitsandbytes", "quantization", f"train.optimizer={job.train.optimizer}"))
+    for package, extra, needed_for in needs:
+        if find_spec(package) is None:
+            raise missing_extra(package, extra, needed_for)
+
+
+def check_output(job: Job, restart: bool) -> None:
+    """Raise `UserError` if the job's `output` is not shardrun's to use, or a run there would replace what it reads."""
+    run = RunFolder.of(job)
+    with writing_to(run.path, OUTPUT_REMEDY):
+        run.check_is_ours()
+        check_inputs_are_spared(
+            job,
+            list(files_of_run(run, restart)),
+            f"A run in {run.path}",
+            "Set another `output`, or copy that out of the run's folder and name the copy.",
+        )
+    if not restart:
+        run.events()  # A stray line among them is refused now, and not after the last step.
+
+
+def _with_recorded_revision(job: Job, state: checkpoints.CheckpointState) -> Job:
+    """Pin the model to the checkpoint's commit, since its branch may have moved since the run began."""
+    earlier = state.job["model"]
+    asked_before = RunFolder.of(job).read_status().get("asked_revision")
+    if job.model.name == earlier["name"] and job.model.revision in (None, asked_before):
+        return job.updated({"model.revision": earlier["revision"]})
+    return job
+
+
+def preflight(
+    job: Job, resume_from: Path | None, ask_hub: bool = True, notify: Notify = print_note
+) -> CheckedJob:
+    """Checks the job, the model, the data and the export, and that they fit the checkpoint. Prepares the data.
+
+    Without `ask_hub` the token for `export.hub` is not checked: a compute node may have no network.
+    """
+    RunFolder.of(job).check_is_ours()
+    check_extras(job, pins_from_deepspeed_config(job).execution.backend)
+    if job.objective.is_own:
+        load_objective_function(job.objective.name)
+    if job.eval.hooks:
+        from shardrun.trainer.evaluation.hooks import check_hooks
+
+        check_hooks(job)
+    quota = None
+    if job.export.hub and ask_hub:
+        from shardrun.trainer.checkpoint.hub import check_push
+
+        quota = check_push(job.export.hub)
+    asked_revision = job.model.revision
+    state = checkpoints.read_state(resume_from) if resume_from else None
+    job = with_second_model_pinned(job, Job.model_validate(state.job) if state else None)
+    if resume_from and state:
+        job = as_begun(_with_recorded_revision(job, state), state.job)
+        # A tag and its commit cannot be compared yet.
+        checkpoints.check_same_job(
+            resume_from, state, job.updated({"model.revision": state.job["model"]["revision"]})
+        )
+
+    from shardrun.trainer.batching.facts import data_facts
+    from shardrun.trainer.batching.sampler import total_steps
+    from shardrun.trainer.checkpoint.base_model import check_same_model, fingerprint
+    from shardrun.trainer.data.class_weights import class_weights
+    from shardrun.trainer.tasks import model_spec, prepare_job, score_names, settle
+    from shardrun.trainer.tasks.second_model import check_second_model, find_second_model, objective_inputs
+
+    spec = model_spec(job)
+    job = job.updated({"model.revision": spec.files.job_revision})
+    job, spec = settle(job, spec)
+    spec, data = prepare_job(job, spec)
+    if job.eval.hooks:
+        from shardrun.trainer.evaluation.hooks import check_hooks_on
+
+        check_hooks_on(job, spec.tokenizer)
+    class_weights(job, data)
+    check_best(job, score_names(job, data), data.eval is not None)
+    facts = data_facts(job, data)
+    if second := find_second_model(job):
+        check_second_model(second, spec, data)
+    if resume_from and state:
+        checkpoints.check_same_objective(resume_from, state, objective_inputs(job, second))
+        checkpoints.check_same_job(resume_from, state, job)
+        checkpoints.check_same_data(resume_from, state, job, data, total_steps(job, facts.examples_per_epoch))
+        check_same_model(resume_from, state.base_model, fingerprint(spec.files), spec.files)
+
+    from shardrun.trainer.checkpoint.export import rehearse_export
+
+    rehearse_export(spec, job)
+    for notice in data.notices:
+        notify(f"note: {notice}")
+    if job.lora and job.lora.dropout and not job.objective.traits.dropout:
+        notify(f"note: lora.dropout is not used: {job.objective.name} trains without dropout.")
+    return CheckedJob(job, asked_revision, spec, data, facts, quota)
+
+
+def _export_bytes(job: Job, plan: Plan) -> int:
+    if job.lora and not job.export.merge:
+        return plan.parameters.trainable * 4
+    return plan.parameters.total * (4 if plan.precision == "fp32" else 2)
+
+
+def check_quota(checked: CheckedJob, plan: Plan) -> None:
+    """Warn, before the training and not after it, if the export will be too large for the Hub's private quota."""
+    if checked.private_quota and checked.job.export.private:
+        from shardrun.trainer.checkpoint.hub import warn_of_quota
+
+        warn_of_quota(_export_bytes(checked.job, plan), checked.private_quota)
+
+
+def bytes_to_write(job: Job, plan: Plan) -> int:
+    """Return the run's peak disk use: the kept checkpoints, the best one, the one being written, and `final/`."""
+    every, checkpoint = job.checkpoint.every, checkpoint_bytes(job, plan)
+    kept = job.checkpoint.keep + 1
+    if isinstance(every, int) and plan.total_steps:
+        kept = min(kept, -(-plan.total_steps // every))
+    return checkpoint * (kept + bool(job.eval.tracked)) + _export_bytes(job, plan)
+
+
+def check_disk(job: Job, plan: Plan) -> None:
+    """Raise `UserError` if the output disk has no room for what the run will write."""
+    run = RunFolder.of(job)
+    reused = sum(file.lstat().st_size for file in run.checkpoints.glob("step-*/*"))
+    needed, free = bytes_to_write(job, plan) - reused, free_bytes(run.path)
+    if needed > free:
+        raise UserError(
+            f"This run will write {format_size(needed)} to {run.path}, which has {format_size(free)} free. "
+            "Free some space, set `output` to a larger disk, or lower checkpoint.keep."
+        )
+
+
+def fetch_model(checked: CheckedJob, plan: Plan) -> None:
+    """Download the weights, if there is room for them, so that the ranks do not each do it."""
+    from shardrun.trainer.checkpoint.serving import merge_notice
+    from shardrun.trainer.config.model_files import fetch_weights, has_weights
+    from shardrun.trainer.tasks.second_model import find_second_model
+
+    files = checked.spec.files
+    needed, free = 2 * plan.parameters.total, free_bytes(files.folder)
+    if files.revision and not has_weights(files.folder) and needed > free:
+        raise UserError(
+            f"Downloading {files.name} takes {format_size(needed)} or more, and the Hub's cache has "
+            f"{format_size(free)} free. Free some space, or set HF_HOME to a larger disk."
+        )
+    fetch_weights(files)
+    # Some embeddings show to be untrained only in the weights.
+    if (notice := merge_notice(checked.job, checked.spec)) and notice not in plan.warnings:
+        print(f"warning: {notice}", file=sys.stderr)
+    if second := find_second_model(checked.job):
+        fetch_weights(second.spec.files)

@@ -1,0 +1,88 @@
+"""A sweep as Slurm jobs, with no process on the login node.
+
+Each run of a round is a job of its own, which requeues itself as any submitted run does. One small job depends on them
+all. When they have ended, it calls `advance`, which queues the next round and another such job. It imports no torch.
+"""
+
+import sys
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+
+from shardrun.launcher.cluster.queueing import queue_run
+from shardrun.launcher.runs.claiming import Claim
+from shardrun.launcher.runs.status import LIVE, current_status
+from shardrun.launcher.sweeps.folder import SweepFolder
+from shardrun.launcher.sweeps.rounds import END, next_round, read_standing, step_at, why_short
+from shardrun.slurm.commands import SlurmError
+from shardrun.slurm.jobs import check_script, submit_script
+from shardrun.slurm.partitions import read_partition
+from shardrun.slurm.quantities import format_time
+from shardrun.slurm.script import log_pattern, render_command
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.run.files import write_text
+from shardrun.trainer.run.stopping import stop_arguments
+
+_SECONDS = 600
+_INHERITED = ("reservation", "wckey", "comment", "exclude")
+
+
+def _queue_next_round(sweep: SweepFolder, after: Sequence[str]) -> str:
+    """Queue the job that calls `advance` once the jobs `after` have ended. It asks for a GPU only if it must."""
+    slurm, script = Job.model_validate(sweep.read().job).slurm, sweep.path / ".next-round.sbatch"
+    partition = read_partition(slurm.partition)
+    asked: dict[str, str | bool | None] = {
+        "job-name": f"{sweep.path.name}-next",
+        "partition": partition.name,
+        "account": slurm.account,
+        "qos": slurm.qos,
+        "ntasks": "1",
+        "mem": "512M",
+        "time": format_time(min(_SECONDS, partition.max_seconds or _SECONDS)),
+        "requeue": True,
+        "dependency": ":".join(["afterany", *after]),
+        "chdir": str(Path.cwd()),
+        "output": log_pattern(str(sweep.slurm_log)),
+        "open-mode": "append",
+    }
+    asked |= {name: slurm.sbatch.get(name) for name in _INHERITED}
+    options = {name: value for name, value in asked.items() if value is not None}
+    command = [sys.executable, "-m", "shardrun.launcher.sweeps", str(sweep.path)]
+    sweep.slurm_log.parent.mkdir(exist_ok=True)
+    write_text(script, render_command(options, slurm.setup, command))
+    try:
+        check_script(script, options)
+    except SlurmError:
+        options["gres"] = "gpu:1"
+        write_text(script, render_command(options, slurm.setup, command))
+    return submit_script(script, options)
+
+
+def _still_queued(sweep: SweepFolder) -> list[str]:
+    """Give up on the runs whose jobs ended short of their marks, and return the ids of the jobs that go on."""
+    record, live = sweep.read(), []
+    for index, share in record.queued.items():
+        run = sweep.run(index)
+        if read_standing(run, index, record.metric).is_finished:
+            continue
+        if (status := current_status(run))["state"] in LIVE and status.get("slurm_job_id"):
+            live.append(status["slurm_job_id"])
+        elif not read_standing(run, index, record.metric).has_reached(Fraction(share)):
+            sweep.give_up(index, why_short(status))
+    return live
+
+
+def advance(sweep: SweepFolder) -> None:
+    """Queue the sweep's next round, if it has one. Hold its lock. Raises `UserError` if Slurm refuses a job."""
+    if sweep.stop_file.exists():
+        return
+    if not (jobs := _still_queued(sweep)):
+        current = next_round(sweep)
+        sweep.update(queued=dict.fromkeys(current.pending, str(current.share)))
+        for run in map(sweep.run, current.pending):
+            step = step_at(current.share, run.read_status()["total_steps"]) if current.share < END else None
+            with Claim(run):
+                jobs.append(queue_run(run, *stop_arguments(step, with_score=True)))
+        if jobs:
+            print(f"{current}, as Slurm job{'s' * (len(jobs) > 1)} {', '.join(jobs)}", file=sys.stderr)
+    sweep.update(slurm_job_id=_queue_next_round(sweep, jobs) if jobs else None)

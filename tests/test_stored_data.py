@@ -1,0 +1,58 @@
+"""Runs that were stored before their data was read as it is today. Never write the files under `stored/` again."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from shardrun import launcher
+from shardrun.launcher.cli import app
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.run.folder import RunFolder
+from support.runs import curve, failure, launch
+from support.stored import copy_of_stored
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return copy_of_stored("format-1-older-reading", tmp_path)
+
+
+def command(*words):
+    result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_a_classifier_keeps_its_hold_out_and_its_fractions_as_classes(stored):
+    run, expected = RunFolder.open(stored / "ratings"), json.loads((stored / "unbroken.json").read_text())
+    assert command("predict", run.path, "the cat").strip() in ("0.5", "1.5", "2.5")
+    launch(run.read_job())
+    assert curve(run) == pytest.approx(expected["loss"], rel=1e-4)
+    assert run.events("eval")[-1]["loss"] == pytest.approx(expected["eval_loss"], rel=1e-4)
+    assert json.loads(command("eval", run.path, "--json"))["loss"] == pytest.approx(
+        expected["eval_loss"], rel=1e-4
+    )
+    assert launcher.train(run.job_file)["state"] == "finished"
+    assert (
+        launcher.data(run.job_file, {"data.problem": "auto"})["label_names"] == []
+    )  # A new run's regression.
+
+
+def test_corrected_rows_stop_a_resume_until_the_job_accepts_them(stored):
+    run = RunFolder.open(stored / "flags")
+    with pytest.raises(UserError, match=r"(?s)marked as not to be trained.*accept_corrections=true"):
+        launcher.train(run.job_file)
+    assert "accept_corrections" in failure(run.read_job())
+    assert json.loads(command("eval", run.path, "--json"))["examples"] == 2
+    command("export", run.path, "--out", stored / "export")
+    launch(run.read_job().updated({"checkpoint.accept_corrections": True}), stop_at=3)
+    launch(run.read_job())  # Its newest checkpoint is of the corrected rows.
+    assert [start["step"] for start in run.events("start")] == [0, 2, 3]
+
+
+def test_accepting_corrections_does_not_accept_other_data(stored):
+    file = stored / "flags.jsonl"
+    file.write_text(file.read_text().replace(', "loss": false', "").replace("cat", "dog"))
+    with pytest.raises(UserError, match="trained on other examples"):
+        launcher.train(stored / "flags" / "job.yaml", {"checkpoint.accept_corrections": True})

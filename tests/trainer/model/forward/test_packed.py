@@ -1,0 +1,202 @@
+"""The packed path against each model's own forward pass."""
+
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from transformers import AutoModelForCausalLM
+
+from shardrun.trainer.batching.packing import Packing, PrefixNode
+from shardrun.trainer.data.examples import IGNORED
+from shardrun.trainer.model.forward import attention, head
+from support import loading
+from support.examples import MIXED, compare, examples_of
+from support.runs import tiny_job
+from support.tiny import make_model
+
+WINDOW = {"sliding_window": 7}
+PACKED = {
+    "llama": {},
+    "qwen2": {**WINDOW, "use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": {},
+    "mistral": WINDOW,
+    "gemma2": {**WINDOW, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "mixtral": {},
+    "granite": {"logits_scaling": 4.0},
+    "cohere": {"logit_scale": 0.5},
+    "phi": {},
+    "gpt_oss": WINDOW,
+}
+PADDED = {"bloom": {}}
+
+
+@pytest.fixture(scope="module")
+def loaded(tmp_path_factory, chats):
+    @cache
+    def load(architecture, kernel="auto"):
+        folder = make_model(
+            tmp_path_factory.mktemp(architecture), architecture, **(PACKED | PADDED)[architecture]
+        )
+        keys = {"lora": False, "execution__share_prefix": True, "execution__attention": kernel}
+        objective, plan = loading.loaded(tiny_job(folder, chats, folder / "run", **keys))
+        return objective, plan, AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+
+    return load
+
+
+@pytest.mark.parametrize("architecture", [*PACKED, *PADDED])
+def test_loss_and_gradients_are_the_models_own(loaded, architecture):
+    objective, plan, own = loaded(architecture)
+    assert plan.fast_path == (architecture in PACKED), plan.reasons["fast_path"]
+    computed = compare(objective, own, examples_of(MIXED))
+    if architecture in PACKED:
+        assert computed == (40 + 4 + 8 + 29) + (9 + 89 + 2) + 1
+    else:
+        assert "padded" in plan.reasons["fast_path"]
+
+
+shape = st.tuples(
+    st.integers(0, 1), st.sampled_from([0, 8, 30]), st.integers(5, 7), st.integers(2, 20), st.integers(0, 40)
+)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kernel"), [("llama", "sdpa"), ("mistral", "sdpa"), ("llama", "eager")]
+)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(shapes=st.lists(shape, min_size=1, max_size=6))
+@example(shapes=[(0, 0, 5, 12, 3), (0, 0, 6, 12, 3)]).via("no common prefix")
+@example(shapes=[(0, 30, 5, 6, 32)] * 3).via("identical examples")
+@example(shapes=[(0, 30, 5, 6, 0), (0, 30, 6, 4, 10)]).via("a labelled prefix")
+def test_sharing_a_prefix_changes_nothing(loaded, architecture, kernel, shapes):
+    objective, _, own = loaded(architecture, kernel)
+    compare(objective, own, examples_of(shapes))
+
+
+def test_more_threads_than_key_heads_change_nothing(loaded):
+    objective, _, own = loaded("mistral")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(own.config.num_key_value_heads + 1)
+    try:
+        compare(objective, own, examples_of(MIXED))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_the_head_gives_one_result_in_many_chunks(loaded, monkeypatch):
+    monkeypatch.setattr(head, "loss_chunk_labels", lambda *_: 7)
+    for architecture in ("gemma2", "phi"):
+        objective, _, own = loaded(architecture)
+        compare(objective, own, examples_of(MIXED))
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "phi", "cohere", "bloom"])
+def test_log_probabilities_and_any_function_of_them_have_the_models_own_gradients(
+    loaded, monkeypatch, architecture
+):
+    monkeypatch.setattr(head, "loss_chunk_labels", lambda *_: 7)
+    (objective, _, own), examples = loaded(architecture), examples_of(MIXED)
+    own.zero_grad()
+    objective.backend.discard_gradients()
+    expected = [
+        -cross_entropy(
+            own(torch.tensor(e.input_ids)[None]).logits[0, :-1], torch.tensor(e.labels[1:]), reduction="none"
+        )
+        for e in examples
+    ]
+    expected = [values[e.labels[1:] != IGNORED] for values, e in zip(expected, examples, strict=True)]
+    (torch.cat(expected).sin().sum() / 100).backward()
+
+    def wave(model, inputs):
+        found = objective.forward.log_probs(model, inputs)
+        return SimpleNamespace(total=found.values.sin().sum(), found=found)
+
+    found = objective.backend.accumulate(wave, objective.forward.collate(examples)[0], 0.01, last=True).found
+    for index, values in enumerate(expected):
+        torch.testing.assert_close(found.values[found.owners == index].cpu(), values, rtol=1e-5, atol=1e-5)
+    for name, parameter in objective.backend.model.named_parameters():
+        torch.testing.assert_close(
+            parameter.grad.cpu(), own.get_parameter(name).grad, rtol=1e-4, atol=1e-5, msg=name
+        )
+
+
+def test_the_check_catches_a_logit_rule_that_it_does_not_know(chats, tmp_path, monkeypatch):
+    monkeypatch.setattr(head.LogitRule, "of", lambda config: head.LogitRule())
+    _, plan = loading.loaded(
+        tiny_job(make_model(tmp_path, "granite", logits_scaling=1.5), chats, tmp_path / "run")
+    )
+    assert plan.fast_path is False
+    assert (
+        "other losses" in plan.reasons["fast_path"] and "other losses" in plan.failed_checks["chunked_loss"]
+    )
+
+
+def flash_by_hand(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, options, with_lse=False):
+    """What the flash kernels document: each sequence alone, its mask aligned at the last key."""
+    assert (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max())
+    results, sums = [], []
+    for parts in zip(
+        q.split(cu_seqlens_q.diff().tolist()),
+        *(t.split(cu_seqlens_k.diff().tolist()) for t in (k, v)),
+        strict=True,
+    ):
+        distance = torch.arange(len(parts[1]))[-len(parts[0]) :, None] - torch.arange(len(parts[1]))
+        mask = (distance >= 0) & (distance < (options.window or 10**6))
+        heads_first = (part.transpose(0, 1) for part in parts)
+        results.append(
+            scaled_dot_product_attention(*heads_first, mask, scale=options.scale, enable_gqa=True).transpose(
+                0, 1
+            )
+        )
+        keys = parts[1].repeat_interleave(q.shape[1] // k.shape[1], dim=1)
+        scores = torch.einsum("qhd,khd->hqk", parts[0], keys) * options.scale
+        sums.append(scores.masked_fill(~mask, -torch.inf).logsumexp(-1).detach())
+    return (torch.cat(results), torch.cat(sums, dim=1)) if with_lse else torch.cat(results)
+
+
+def attention_case(device, dtype, window):
+    packing = Packing([PrefixNode(20, (3, 5, 30)), PrefixNode(0, (6,)), PrefixNode(9, (80, 1))], "sdpa")
+    packing.device = torch.device(device)
+    tensors = [torch.randn(154, heads, 64, device=device, dtype=dtype) for heads in (4, 2, 2)]
+    return packing, *tensors, attention.AttentionOptions(0.1, 0.0, window, None)
+
+
+@pytest.mark.parametrize("window", [None, 7])
+def test_the_layout_for_flash_kernels_means_the_same_as_the_piecewise_one(window):
+    case = attention_case("cpu", torch.float32, window)
+    torch.testing.assert_close(
+        attention.varlen_attention(flash_by_hand, *case), attention.piecewise_attention(*case)
+    )
+
+
+@pytest.mark.parametrize("window", [None, 7])
+def test_sinks_get_their_gradients_from_a_flash_kernel_that_gives_none_for_its_sums(window):
+    packing, *tensors, options = attention_case("cpu", torch.float32, window)
+    leaves = [tensor.requires_grad_() for tensor in (*tensors, torch.randn(4))]
+    case = packing, *tensors, options._replace(sinks=leaves[-1])
+    results = attention.varlen_attention(flash_by_hand, *case), attention.piecewise_attention(*case)
+    found, expected = ((result, torch.autograd.grad(result.sin().sum(), leaves)) for result in results)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 7])
+def test_the_flash_kernel_on_a_gpu(window):
+    case = attention_case("cuda", torch.bfloat16, window)
+    kernel = attention.varlen_kernel(case[-1], attention.flash_attn_works())
+    torch.testing.assert_close(
+        attention.varlen_attention(kernel, *case), attention.piecewise_attention(*case), atol=0.03, rtol=0.03
+    )
+
+
+def test_torchs_flash_kernel_is_not_asked_for_what_it_lacks():
+    plain = attention.AttentionOptions(1.0, 0.0, None, None)
+    assert attention.varlen_kernel(plain, has_flash_attn=False)
+    for options in (plain._replace(dropout=0.1), plain._replace(softcap=50.0)):
+        assert attention.varlen_kernel(options, has_flash_attn=False) is None
+        assert attention.varlen_kernel(options, has_flash_attn=True)

@@ -1,0 +1,72 @@
+"""Verifying a checkpoint's files against their checksums, before any tensor of theirs is used.
+
+The files are always read, since a disk can damage one without changing its size or times. The ranks share them
+out, so that each file is read once however many ranks there are.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError, safe_open
+
+from shardrun.trainer.checkpoint.folder import (
+    CheckpointState,
+    DamagedCheckpoint,
+    none_is_sound,
+    read_state,
+)
+from shardrun.trainer.checkpoint.index import files_of_weights, read_index
+from shardrun.trainer.run.checksums import file_checksum, map_files
+
+if TYPE_CHECKING:
+    from shardrun.trainer.distributed.ranks import Ranks
+
+
+def _damage(folder: Path, state: CheckpointState, name: str) -> str | None:
+    try:
+        if written := state.files.get(name):
+            return None if file_checksum(folder / name) == written.checksum else f"{name} fails its checksum"
+        # Without a checksum, only a damaged header or a wrong length shows.
+        with safe_open(folder / name, "numpy") as tensors:
+            stored = set(tensors.keys())
+        wanted = {entry for entry, file in state.tensors.items() if file == name}
+        return None if stored == wanted else f"{name} holds other tensors than were saved"
+    except FileNotFoundError:
+        return f"{name} is missing"
+    except (OSError, SafetensorError) as error:
+        return f"{name} cannot be read ({getattr(error, 'strerror', None) or error})"
+
+
+def verify(folder: Path, ranks: Ranks | None = None, weights_only: bool = False) -> CheckpointState:
+    """Returns a checkpoint's state, or raises `DamagedCheckpoint`. With `ranks` it is a collective, and all raise."""
+    state = read_state(folder)
+    index = read_index(folder, state)
+    ordered = sorted(
+        set(files_of_weights(index) if weights_only else [*state.tensors.values(), *state.files])
+    )
+    causes = map_files(
+        partial(_damage, folder, state), ordered[ranks.rank :: ranks.world_size] if ranks else ordered
+    )
+    cause = next(filter(None, causes), None)
+    if cause := next(filter(None, ranks.all_gather(cause)), None) if ranks else cause:
+        raise DamagedCheckpoint(folder, cause)
+    return state
+
+
+def newest_sound(
+    folders: list[Path], ranks: Ranks | None = None, weights_only: bool = False
+) -> tuple[Path, CheckpointState, dict[Path, str]]:
+    """Finds the last of these checkpoints that passes `verify`, or raises `UserError` if none does.
+
+    Returns it with its state, and what is wrong with each of those after it.
+    """
+    findings: dict[Path, str] = {}
+    for folder in reversed(folders):
+        try:
+            return folder, verify(folder, ranks, weights_only), findings
+        except DamagedCheckpoint as damage:
+            findings[folder] = damage.finding
+    raise none_is_sound(list(findings.values()))

@@ -1,0 +1,89 @@
+"""Merging a LoRA adapter into the weights of its base model."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+
+from shardrun.trainer.checkpoint.layer_stream import LayerStream
+from shardrun.trainer.model.experts import replaceable_experts
+from shardrun.trainer.model.quantization import round_trip
+from shardrun.trainer.model.quantized_stack import round_trip_stack
+from shardrun.trainer.model.skeleton import base_of, quantizable
+from shardrun.trainer.model.spec import ModelSpec
+
+
+def _round_trip_stacks(experts: nn.Module, names: tuple[str, ...], kind: str) -> None:
+    for stack in map(experts.get_parameter, names):
+        stack.data = round_trip_stack(stack.data, kind)
+
+
+def as_trained(model: Any, stream: LayerStream, spec: ModelSpec, dtype: torch.dtype) -> None:
+    """Under QLoRA, rounds the frozen weights as training did: the adapter learned to suit those, not the originals."""
+    if (kind := spec.settings.quantization) == "none":
+        return
+    base, roundings = base_of(model), dict[nn.Module, Callable[[], None]]()
+    for name in () if spec.keeps_stored_quantization else quantizable(model, spec):
+        module = model.get_submodule(name)
+        roundings[module] = partial(round_trip, module, kind, dtype)
+    for path, experts in ({} if spec.settings.legacy else replaceable_experts(base)).items():
+        if experts.can_quantize:
+            module = base.get_submodule(path)
+            roundings[module] = partial(_round_trip_stacks, module, experts.stack_names, kind)
+    for layer, actions in stream.after_loading.items():
+        actions.extend(roundings.pop(module) for module in layer.modules() if module in roundings)
+    for rounding in roundings.values():
+        rounding()
+
+
+def _merge_on_loading(stream: LayerStream) -> None:
+    """Takes the adapters out of the layers that are loaded on demand, and merges them whenever one is."""
+    for layer, actions in stream.after_loading.items():
+        adapters = {path: each for path, each in layer.named_modules() if isinstance(each, BaseTunerLayer)}
+        for path, adapter in adapters.items():
+            actions.append(adapter.merge)
+            if not path.endswith(".base_layer"):  # The adapters of one module's stacks are nested.
+                layer.set_submodule(path, adapter.get_base_layer())
+
+
+def _untie_adapted(model: Any) -> None:
+    """Unties the embeddings if an adapter sits on one use of them, which merging would add to every use."""
+    owners = [
+        (module, name, p) for module in model.modules() for name, p in module.named_parameters(recurse=False)
+    ]
+    uses = Counter(parameter for _, _, parameter in owners)
+    layers = (module.get_base_layer() for module in model.modules() if isinstance(module, LoraLayer))
+    if all(uses[getattr(layer, "weight", None)] <= 1 for layer in layers):
+        return
+    # One key of the config holds all of a model's ties, so they all go.
+    for module, name, parameter in owners:
+        if uses[parameter] > 1:
+            module.register_parameter(name, nn.Parameter(parameter.data.clone(), parameter.requires_grad))
+    config = base_of(model).config
+    for part in (config, config.get_text_config()):
+        part.tie_word_embeddings = False
+
+
+def merged(model: Any, dtype: torch.dtype, stream: LayerStream | None = None) -> Any:
+    """Returns the Transformers model with its adapter merged in, all in `dtype`. The PEFT model is used up."""
+    _untie_adapted(model)
+    if stream:
+        _merge_on_loading(stream)
+    config = base_of(model).config
+    was_tied = getattr(config, "tie_word_embeddings", False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
+        result = model.merge_and_unload()
+    # PEFT takes a head for untied unless it is the input embedding. T5Gemma's is the decoder's.
+    head = getattr(result.get_output_embeddings(), "weight", None)
+    if was_tied and sum(each is head for _, each in result.named_parameters(remove_duplicate=False)) > 1:
+        config.tie_word_embeddings = True
+    for parameter in result.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return result

@@ -1,0 +1,129 @@
+"""Rewrites an export's config files so that Transformers 4.57, which many servers still use, reads them rightly.
+
+Version 5 saves keys that version 4 refuses, or silently replaces with defaults: a model's `rope_theta` becomes 10,000.
+The published model's spelling is put back wherever this version reads the same from it.
+"""
+
+import copy
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.run.files import read_json, write_text
+
+Values = dict[str, Any]
+Change = tuple[tuple[str, ...], Any]
+"""The path of a key in nested dicts, and its new value."""
+
+_NOT_THE_EXPORTS = (
+    "_name_or_path",
+    "quantization_config",
+    "transformers_version",
+    "torch_dtype",
+    "architectures",
+)
+_TOKENIZER_SWITCHES = ("add_bos_token", "add_eos_token", "add_prefix_space", "legacy")
+_SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+
+
+def _write(file: Path, values: Values) -> None:
+    write_text(file, json.dumps(values, indent=2, ensure_ascii=False) + "\n")
+
+
+def _old_spellings(saved: Values, published: Values, path: tuple[str, ...] = ()) -> Iterator[Change]:
+    """The changes to a saved config that version 4 may need, in it and in the configs inside it."""
+    rope = dict(saved.get("rope_parameters") or {})
+    old = {key: value for key, value in published.items() if key not in _NOT_THE_EXPORTS}
+    if (
+        "rope_theta" in rope
+    ):  # Otherwise each kind of layer has its own, which only the published config spells.
+        old["rope_theta"] = rope.pop("rope_theta")
+        old["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
+    for key, value in saved.items():
+        if isinstance(value, dict) and key.endswith("_config"):
+            inner = old.pop(key, None)
+            yield from _old_spellings(value, inner if isinstance(inner, dict) else {}, (*path, key))
+    yield from (
+        ((*path, key), value) for key, value in old.items() if key not in saved or saved[key] != value
+    )
+
+
+def _changed(values: Values, change: Change) -> Values:
+    (*parents, last), result = change[0], copy.deepcopy(values)
+    holder = result
+    for parent in parents:
+        holder = holder[parent]
+    holder[last] = change[1]
+    return result
+
+
+def _covers(found: Any, wanted: Any) -> bool:
+    """Whether `found` has all that `wanted` has. A config inside it, like itself, may have further keys."""
+    return all(
+        key in found
+        and (_covers(found[key], value) if key.endswith("_config") and value else found[key] == value)
+        for key, value in wanted.items()
+    )
+
+
+def _reads_alike(read: Callable[[], Any], wanted: Any) -> bool:
+    try:
+        return _covers(read(), wanted)
+    except Exception:  # Whatever this version objects to is left as it saved it.
+        return False
+
+
+def _as_float(values: Values) -> Any:
+    """Transformers saves an infinite number, such as Mamba's limit on its time step, as an object with one key."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values
+
+
+def _rewrite_config(file: Path, spec: ModelSpec) -> None:
+    def read(values: Values) -> Values:
+        return type(spec.config).from_dict(json.loads(json.dumps(values), object_hook=_as_float)).to_dict()
+
+    values = read_json(file)
+    wanted = read(values)
+    for change in _old_spellings(values, read_json(spec.files.folder / "config.json")):
+        if _reads_alike(lambda: read(_changed(values, change)), wanted):  # noqa: B023 (it is called at once)
+            values = _changed(values, change)
+    _write(file, values)
+
+
+def _rewrite_tokenizer_config(file: Path, spec: ModelSpec) -> None:
+    def read() -> Values:
+        loaded = AutoTokenizer.from_pretrained(file.parent, trust_remote_code=spec.settings.trust_remote_code)
+        return {"whole": loaded.backend_tokenizer.to_str()}
+
+    values, published = read_json(file), read_json(spec.files.tokenizer_folder / file.name)
+    if values.get("tokenizer_class") == "TokenizersBackend":
+        values["tokenizer_class"] = "PreTrainedTokenizerFast"
+        values.setdefault("model_input_names", spec.tokenizer.hf.model_input_names)
+    if isinstance(values.get("extra_special_tokens"), list):
+        values["additional_special_tokens"] = values.pop("extra_special_tokens")
+    if named := values.get("model_specific_special_tokens"):
+        values["extra_special_tokens"] = named
+    _write(file, values)
+    # Version 4 builds parts of some tokenizers anew from these switches, whatever tokenizer.json says.
+    switched = {key: value for key, value in values.items() if key not in _TOKENIZER_SWITCHES}
+    switched |= {key: published[key] for key in _TOKENIZER_SWITCHES if key in published}
+    if spec.tokenizer.hf.is_fast and switched != values:
+        wanted = read()
+        _write(file, switched)
+        if not _reads_alike(read, wanted):
+            _write(file, values)
+
+
+def suit_older_readers(spec: ModelSpec, folder: Path) -> None:
+    """Rewrites the config and the tokenizer's config in `folder`, and adds a SentencePiece model that the base has."""
+    if (folder / "config.json").exists():
+        _rewrite_config(folder / "config.json", spec)
+    _rewrite_tokenizer_config(folder / "tokenizer_config.json", spec)
+    for name in _SENTENCEPIECE_FILES:  # llama.cpp's converter reads it too.
+        if (spec.files.folder / name).is_file() and not (folder / name).exists():
+            shutil.copyfile(spec.files.folder / name, folder / name)

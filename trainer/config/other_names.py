@@ -1,0 +1,47 @@
+"""What other fine-tuning tools call shardrun's keys, so that a key typed from habit gets the right suggestion."""
+
+_THEIR_NAMES = {
+    "model.name": "base_model model_name model_name_or_path pretrained_model_name_or_path",
+    "model.revision": "model_revision revision_of_model",
+    "model.quantization": "load_in_4bit load_in_8bit quantization_bit bits",
+    "model.freeze": "unfrozen_parameters frozen_parameters freeze_trainable_layers freeze_trainable_modules "
+    "freeze_layers",
+    "lora": "adapter use_peft use_lora finetuning_type peft",
+    "lora.r": "lora_r lora_rank rank",
+    "lora.alpha": "lora_alpha",
+    "lora.dropout": "lora_dropout",
+    "lora.targets": "target_modules lora_target lora_target_modules lora_target_linear layers_to_transform",
+    "lora.variant": "use_dora use_rslora peft_use_dora peft_use_rslora dora rslora",
+    "lora.modules_to_save": "lora_modules_to_save additional_target",
+    "data.train": "dataset datasets dataset_name train_dataset train_file",
+    "data.eval": "eval_dataset test_datasets validation_file",
+    "data.eval_size": "val_set_size val_size test_split_size",
+    "data.max_length": "sequence_len cutoff_len max_seq_length max_seq_len block_size",
+    "data.train_on": "train_on_inputs train_on_prompt assistant_only_loss completion_only_loss mask_history",
+    "data.system": "default_system default_system_message system_prompt",
+    "train.global_batch_size": "batch_size micro_batch_size per_device_train_batch_size gradient_accumulation_steps",
+    "train.epochs": "num_epochs num_train_epochs",
+    "train.optimizer": "optim",
+    "train.betas": "adam_beta1 adam_beta2",
+    "train.schedule": "lr_scheduler lr_scheduler_type scheduler",
+    "train.min_learning_rate": "min_lr min_lr_rate min_lr_ratio cosine_min_lr_ratio lr_end eta_min",
+    "train.decay_steps": "num_decay_steps",
+    "train.max_grad_norm": "gradient_clipping clip_grad_norm",
+    "eval.every": "eval_steps eval_strategy evaluation_strategy evals_per_epoch",
+    "eval.best": "metric_for_best_model load_best_model_at_end",
+    "eval.patience": "early_stopping_patience early_stopping_steps early_stopping",
+    "checkpoint.every": "save_steps save_strategy saves_per_epoch",
+    "checkpoint.keep": "save_total_limit",
+    "execution.precision": "bf16 fp16 mixed_precision torch_dtype dtype",
+    "execution.attention": "flash_attention flash_attn attn_implementation",
+    "execution.backend": "fsdp zero_stage",
+    "execution.deepspeed_config": "deepspeed",
+    "execution.compile": "torch_compile",
+    "objective": "rl stage pref_loss",
+    "export.hub": "hub_model_id push_to_hub",
+    "output": "output_dir",
+    "name": "run_name wandb_name",
+}
+
+OUR_KEYS = {theirs: ours for ours, names in _THEIR_NAMES.items() for theirs in names.split()}
+"""Maps a key of axolotl, LLaMA-Factory, TRL, PEFT or Transformers to the dotted key that does its job here."""

@@ -1,0 +1,52 @@
+"""The records that causal-lm rows are read into, one type for each kind of row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardrun.trainer.data.chat.findings import Findings
+from shardrun.trainer.data.chat.messages import Message
+from shardrun.trainer.data.chat.tools import Tool
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A row that is a conversation."""
+
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    """The row's own variables for the chat template."""
+    findings: Findings = field(default_factory=Findings)
+    used_columns: frozenset[str] = frozenset()
+    """The columns whose values the chat holds."""
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """A row whose completion directly continues its prompt, with no chat template."""
+
+    prompt: str
+    completion: str
+    notes: tuple[str, ...] = ()
+    """What the user is told was done to the row."""
+
+
+@dataclass(frozen=True)
+class Document:
+    """A row of plain text, all of which is trained."""
+
+    text: str
+    ends: bool
+    """Whether the document ends here, and so gets an EOS token. False for a file's earlier passages."""
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A row that is already tokenized, with one unshifted label for each token."""
+
+    input_ids: list[int]
+    labels: list[int]
+
+
+Record = Chat | Continuation | Document | Tokens

@@ -1,0 +1,54 @@
+"""The fixes that changed which tokens or labels a row gives.
+
+A checkpoint holds a fingerprint of the examples, so such a fix stops a run that began before it from resuming. The
+encoders therefore mark each row that a fix changes with the fix's name, through `EncodedRow.corrections` or
+`SetAside.corrections`, and the resume can then say what differs.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Correction:
+    """One fix to the way that rows are read."""
+
+    version: int
+    """The `row_encoder.ENCODER_VERSION` that brought it."""
+    description: str
+    """A sentence that tells the user what happens now."""
+
+
+CORRECTIONS: Mapping[str, Correction] = {
+    "turn-flags": Correction(
+        3, "Messages that are marked as not to be trained, as by `loss: false`, are not trained."
+    ),
+    "shared-history": Correction(
+        3, "Earlier replies that both sides of a preference pair share are not trained."
+    ),
+    "preference-marks": Correction(
+        3, "Gemini's scored `completions` are read, and `kto_tag: 0` rejects a reply."
+    ),
+    "dropped-prompt": Correction(3, "A prompt is kept where the response column goes on for several turns."),
+    "system-instruction": Correction(3, "The system prompt in Gemini's `systemInstruction` is read."),
+    "reasoning-parts": Correction(3, "Every reasoning part of a message is trained as its reasoning."),
+    "refusals": Correction(3, "A message's `refusal` is trained as its text."),
+    "tool-definitions": Correction(
+        3, "Tools that other APIs define are converted to the form that templates read."
+    ),
+    "tool-contents": Correction(3, "Tool calls and their results are read whole, whichever keys hold them."),
+    "split-turns": Correction(3, "A reply and the tool calls in the messages right after it are one turn."),
+    "parallel-calls": Correction(
+        3, "Each tool call gets a turn of its own where the template writes only one."
+    ),
+    "row-template-args": Correction(3, "A row's `chat_template_kwargs` are passed to the chat template."),
+    "role-stops": Correction(
+        3, "Where a model stops by writing the next role's token, that token is trained."
+    ),
+    "generation-prompt": Correction(3, "A reply without reasoning is trained after the generation prompt."),
+    "text-before-calls": Correction(3, "The text beside a tool call is trained before the call."),
+    "languages": Correction(
+        3, "A source and a target are tagged with the languages that their columns name."
+    ),
+    "unlabelled-rows": Correction(3, "Rows with the label -1 are set aside, and not scored as missed."),
+}

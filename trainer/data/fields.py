@@ -1,0 +1,131 @@
+"""Accounts for every field of the rows: each column and message key is used, harmless, or named in a notice."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from shardrun.trainer.data.readers.rows import column_key, listing
+
+Kind = Literal["column", "message key"]
+Status = Literal["used", "harmless", "unused"]
+
+_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_HARMLESS = re.compile(
+    r"""(.*_)?(id|uid|uuid|guid|hash|timestamp|url|at)
+    | qid | idx | index | unnamed:_\d+ | __index_level_\d+__
+    | date | time | datetime | created | updated
+    | meta | metadata | license | split | (schema_?)?version
+    | parallel_tool_calls | cache_control | cache_point | (thought_)?signature | (finish|stop)_reason | usage""",
+    re.VERBOSE,
+)
+# Rows whose keys are themselves data could otherwise fill the memory.
+_MOST_FIELDS = 1000
+_OTHERS = "(others)"
+_NAMED = 50
+_ADVICE: Mapping[Kind, str] = {
+    "column": "To use one, give it a role in data.columns, where a role may have a list of columns.",
+    "message key": "Move what matters into the message's text.",
+}
+
+
+class RowFields(NamedTuple):
+    """The fields that hold a value in one row, each with whether it was used."""
+
+    columns: Mapping[str, bool]
+    """By normalized name."""
+    message_keys: Collection[tuple[str, bool]] = ()
+    """By name as written. A key of a content part or tool call has a prefix, as in `content.citations`."""
+
+
+@dataclass
+class FieldUse:
+    """What became of one field in some rows of a source."""
+
+    split: str
+    source: str
+    kind: Kind
+    name: str
+    status: Status
+    first: str
+    """The file and row where it first has this status."""
+    rows: int = 0
+
+
+def is_filled(value: Any) -> bool:
+    """Whether a field holds anything that could be lost. `0` and `false` do."""
+    if isinstance(value, str):
+        return bool(value) and not value.isspace()
+    return bool(value) if isinstance(value, list | dict) else value is not None and value == value
+
+
+def is_harmless(name: str) -> bool:
+    """Whether a field's name shows it to be bookkeeping, such as an id or a timestamp."""
+    return bool(_HARMLESS.fullmatch(column_key(_WORD_START.sub("_", name.rpartition(".")[2]))))
+
+
+def column_uses(row: Mapping[str, Any], used: Collection[str]) -> dict[str, bool]:
+    """Whether each filled column is among `used`. An object with used keys, as a `translation` is, counts by key."""
+    uses: dict[str, bool] = {}
+    for name, value in row.items():
+        if name not in used and isinstance(value, dict) and any(column_key(str(k)) in used for k in value):
+            uses |= {f"{name}.{k}": column_key(str(k)) in used for k in value if is_filled(value[k])}
+        elif is_filled(value):
+            uses[name] = name in used
+    return uses
+
+
+@dataclass
+class FieldCounter:
+    """Counts the fields of one source's rows."""
+
+    split: str
+    source: str
+    uses: dict[tuple[Kind, str, bool], FieldUse] = field(default_factory=dict)
+
+    def add(self, written: Mapping[str, Any], fields: RowFields, origin: str) -> None:
+        """Counts one row. `written` is the row under its own column names."""
+        spellings: dict[str, str] = {}
+        for name in written:
+            key = column_key(name)
+            if (other := spellings.get(key)) is None:
+                spellings[key] = name
+                continue
+            # Of two names that differ only in case or spacing, `rows.keyed` keeps one.
+            lost, spellings[key] = (name, other) if other == key else (other, name)
+            if is_filled(written[lost]):
+                self._count("column", lost, False, origin)
+        for key, used in fields.columns.items():
+            self._count("column", spellings.get(key, key), used, origin)
+        for name, used in fields.message_keys:
+            self._count("message key", name, used, origin)
+
+    def _count(self, kind: Kind, name: str, used: bool, origin: str) -> None:
+        if (kind, name, used) not in self.uses:
+            name = name if len(self.uses) < _MOST_FIELDS else _OTHERS
+            status: Status = "used" if used else "harmless" if is_harmless(name) else "unused"
+            self.uses.setdefault(
+                (kind, name, used), FieldUse(self.split, self.source, kind, name, status, origin)
+            )
+        self.uses[kind, name, used].rows += 1
+
+
+def unused_field_notices(uses: Iterable[FieldUse]) -> list[str]:
+    """One notice for the unused columns and one for the unused message keys, which name each field once."""
+    firsts: dict[Kind, dict[str, str]] = {kind: {} for kind in _ADVICE}
+    for use in uses:
+        if use.status == "unused":
+            firsts[use.kind].setdefault(use.name, use.first)
+    notices = []
+    for kind, origins in firsts.items():
+        by_origin: dict[str, list[str]] = {}
+        for name, origin in list(origins.items())[:_NAMED]:
+            by_origin.setdefault(origin, []).append(name)
+        named = [f"{listing(names, _NAMED)} (first: {origin})" for origin, names in by_origin.items()]
+        named += [f"{len(origins) - _NAMED:,} more, which `shardrun data` lists"] * (len(origins) > _NAMED)
+        if named:
+            subject = f"{kind.capitalize()}s that are" if len(origins) > 1 else f"A {kind} that is"
+            notices.append(
+                f"{subject} not trained on or shown to the model: {'; '.join(named)}. {_ADVICE[kind]}"
+            )
+    return notices

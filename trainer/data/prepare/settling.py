@@ -1,0 +1,20 @@
+"""A first look at the training rows, for the keys that a job leaves to its data."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from shardrun.trainer.data.prepare.survey import Survey
+from shardrun.trainer.data.row_encoder import ENCODER_VERSION, RowEncoder
+from shardrun.trainer.run.cache import recall, remember
+
+
+def decide_from_rows(encoder: RowEncoder, decide: Callable[[Survey], dict[str, Any]]) -> dict[str, Any]:
+    """Reads `data.train` without tokenizing it, and returns the dotted keys that `decide` makes of it. Cached."""
+    survey = Survey(encoder, encoder.job.data.train, "train")
+    settings = json.dumps(encoder.settings(), default=str)
+    key = ["settled", ENCODER_VERSION, settings, encoder.job.data.model_dump(), survey.identity()]
+    if (decided := recall(key)) is None:
+        survey.take(lambda notice: None)  # Preparing the data gives the same notices.
+        remember(key, decided := decide(survey))
+    return decided

@@ -1,0 +1,181 @@
+"""Turns a job's sources into examples on disk. The work is done once, however many ranks and runs ask for it."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.job import Job, Source
+from shardrun.trainer.data.examples import PreparedData
+from shardrun.trainer.data.fields import FieldUse, unused_field_notices
+from shardrun.trainer.data.prepare.bookmark import Bookmark
+from shardrun.trainer.data.prepare.store import RowCount, SplitWriter, StoredSplit
+from shardrun.trainer.data.prepare.survey import HELD_OUT, KEPT, Survey, count
+from shardrun.trainer.data.prepare.workers import encode_rows
+from shardrun.trainer.data.readers.rows import listing
+from shardrun.trainer.data.row_encoder import ENCODER_VERSION, TOO_LONG, RowEncoder
+from shardrun.trainer.run.cache import cached_folder, digest
+from shardrun.trainer.run.progress import activity, report
+
+_SPLITS = ("train", "eval", "test")
+
+
+def prepare_data(job: Job, encoder: RowEncoder) -> PreparedData:
+    """Returns the job's tokenized splits, from the cache if it has them."""
+    surveys = {
+        name: Survey(encoder, sources, name) for name in _SPLITS if (sources := getattr(job.data, name))
+    }
+    folder = _prepared(job, encoder, surveys, None)
+    found = json.loads((folder / "prepared.json").read_text())
+    splits = {name: StoredSplit(folder / name) for name in found["splits"]}
+    if job.eval.tracked and "eval" not in splits:
+        raise UserError(
+            f"{job.eval.tracking_key} needs rows to score, and none are held out. Set data.eval_size or data.eval."
+        )
+    contents = {name: split.summary.fingerprint for name, split in splits.items()}
+    fingerprint = digest([contents, found["label_names"], splits["train"].source_weights])
+    notices = (*encoder.notices, *found["notices"], *encoder.split_notices(splits["train"]))
+    return PreparedData(
+        splits["train"],
+        splits.get("eval"),
+        splits.get("test"),
+        fingerprint,
+        tuple(found["label_names"]),
+        notices,
+        found["corrections"],
+        tuple(FieldUse(**use) for use in found["fields"]),
+    )
+
+
+def prepare_split(
+    job: Job,
+    encoder: RowEncoder,
+    sources: Sequence[Source | str],
+    label_names: Sequence[str] = (),
+    *,
+    notify: Callable[[str], None] = lambda notice: None,
+) -> StoredSplit:
+    """Tokenizes other sources for scoring, with the classes that the model was trained on.
+
+    `notify` is called with each notice for the user.
+    """
+    sources = [Source(path=source) if isinstance(source, str) else source for source in sources]
+    folder = _prepared(job, encoder, {"eval": Survey(encoder, sources, "eval")}, list(label_names))
+    for notice in json.loads((folder / "prepared.json").read_text())["notices"]:
+        notify(notice)
+    return StoredSplit(folder / "eval")
+
+
+def _prepared(
+    job: Job, encoder: RowEncoder, surveys: dict[str, Survey], label_names: list[str] | None
+) -> Path:
+    options = job.data.model_dump(exclude={*_SPLITS, "shuffle"})
+    sources = {name: survey.identity() for name, survey in surveys.items()}
+    # The order of a template's arguments is that of the keys it writes, so it is kept out of the sorting.
+    key = [ENCODER_VERSION, json.dumps(encoder.settings(), default=str), options, sources, label_names]
+    return cached_folder(key, lambda folder: _write(folder, job, encoder, surveys, label_names), job.output)
+
+
+def _write(
+    folder: Path, job: Job, encoder: RowEncoder, surveys: dict[str, Survey], label_names: list[str] | None
+) -> None:
+    distinct_notices: dict[str, None] = {}
+    for survey in surveys.values():
+        with activity(f"Reading data.{survey.purpose}"):
+            survey.take(distinct_notices.setdefault)
+    notices = list(distinct_notices)
+    if "train" in surveys:
+        surveys["train"].draw(job.data)
+        label_names = encoder.label_names(surveys["train"].labels)
+        notices += encoder.label_notices(label_names)
+    label_ids = {name: index for index, name in enumerate(label_names or ())}
+    splits = []
+    for purpose, survey in surveys.items():
+        if unknown := sorted(
+            name for name in survey.labels if encoder.label_name(name, label_ids) not in label_ids
+        ):
+            notices.append(
+                f"{purpose}: the training data never has {listing(unknown)}, so the model cannot predict it. "
+                "It is scored as missed."
+            )
+        names = {KEPT: purpose} | ({HELD_OUT: "eval"} if HELD_OUT in survey.fates else {})
+        with Bookmark(folder, survey, names) as bookmark, activity(f"Tokenizing data.{purpose}"):
+            _encode(survey, names, label_ids, bookmark)
+            for fate, name in names.items():
+                writer = bookmark.writers[name]
+                if fate == KEPT:
+                    _refuse_if_mostly_lost(writer, survey, encoder)
+                writer.finish()
+                notices += _notices(name, writer, encoder)
+                splits += [name] * bool(writer.examples)
+    if job.traits.problems and label_names and "eval" in splits:
+        notices += _unscored_classes(StoredSplit(folder / "eval"), label_names)
+    corrections: Counter[str] = Counter()
+    for survey in surveys.values():
+        corrections.update(survey.corrections)
+    fields = [use for survey in surveys.values() for source in survey.fields for use in source.uses.values()]
+    notices += unused_field_notices(fields)
+    found = {
+        "splits": splits,
+        "label_names": label_names,
+        "notices": notices,
+        "corrections": corrections,
+        "fields": [asdict(use) for use in fields],
+    }
+    (folder / "prepared.json").write_text(json.dumps(found))
+
+
+def _unscored_classes(split: StoredSplit, names: Sequence[str]) -> list[str]:
+    absent = [name for name, rows in zip(names, split.class_counts(len(names)), strict=True) if not rows]
+    notice = (
+        f"eval: no row has {listing(absent)}, so the scores cannot show whether the model finds "
+        f"{'them' if len(absent) > 1 else 'it'}. Raise data.eval_size, or add such rows to data.eval."
+    )
+    return [notice] * bool(absent)
+
+
+def _encode(survey: Survey, names: dict[int, str], label_ids: dict[str, int], bookmark: Bookmark) -> None:
+    total, writers = sum(map(survey.fates.count, names)), bookmark.writers
+    for result in encode_rows(survey.encoder, label_ids, islice(survey.items(names), bookmark.rows, None)):
+        for name, block in result.blocks.items():
+            writers[name].append(block)
+        for event in result.events:
+            summary = writers[event.split].summary
+            if event.kind == "cut":
+                summary.cut = summary.cut or RowCount(0, event.origin)
+                summary.cut.rows += 1
+            elif event.kind == "correction":
+                survey.corrections[event.reason] += int(event.split == "train")
+            else:
+                count(getattr(summary, event.kind), event.reason, event.origin)
+        bookmark.advance(result.rows)
+        report(f"{bookmark.rows:,} of {total:,} rows")
+
+
+def _refuse_if_mostly_lost(writer: SplitWriter, survey: Survey, encoder: RowEncoder) -> None:
+    rows, set_aside = survey.fates.count(KEPT), writer.summary.set_aside
+    too_long = set_aside.get(TOO_LONG)
+    if too_long and 2 * too_long.rows > rows:
+        raise UserError(
+            f"In {too_long.rows:,} of the {rows:,} rows of data.{survey.purpose}, no whole reply fits within "
+            f"{encoder.max_length:,} tokens (first: {too_long.first}). Raise data.max_length, or shorten the rows."
+        )
+    if not writer.examples:
+        reasons = "; ".join(f"{reason} ({counted.first})" for reason, counted in set_aside.items())
+        raise UserError(f"No row of data.{survey.purpose} can be used: {reasons}. Check the data.")
+
+
+def _notices(name: str, writer: SplitWriter, encoder: RowEncoder) -> list[str]:
+    def line(counted: RowCount, text: str) -> str:
+        rows = "1 row" if counted.rows == 1 else f"{counted.rows:,} rows"
+        return f"{name}: {rows}{text} (first: {counted.first})."
+
+    summary = writer.summary
+    return [
+        *(line(counted, f" set aside, as {reason}") for reason, counted in summary.set_aside.items()),
+        *([line(summary.cut, f" cut to fit {encoder.length_limits()}")] if summary.cut else []),
+        *(line(counted, f" where {note}") for note, counted in summary.notes.items()),
+    ]

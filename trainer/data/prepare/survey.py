@@ -1,0 +1,196 @@
+"""The first pass over a split's sources: it checks and counts every row before any is tokenized."""
+
+import os
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.job import Data, Source
+from shardrun.trainer.data.columns import Columns, given_columns
+from shardrun.trainer.data.fields import FieldCounter
+from shardrun.trainer.data.prepare.hold_out import held_out_count, shuffled, stratified
+from shardrun.trainer.data.prepare.store import Place, RowCount, SplitSummary
+from shardrun.trainer.data.prepare.workers import PendingRow
+from shardrun.trainer.data.readers.rows import Reading, RowError, SetAside, keyed
+from shardrun.trainer.data.readers.sources import Part, find_parts
+from shardrun.trainer.data.row_encoder import FIRST_ROWS, RowEncoder, RowFormat
+from shardrun.trainer.run.progress import report
+
+UNUSED, KEPT, HELD_OUT = 0, 1, 2
+# About three windows, at the four characters that a token of English has.
+_PASSAGE_CHARACTERS_PER_TOKEN = 12
+_REPORTED_ROWS = 1000
+
+
+def count(counts: dict[str, RowCount], reason: str, origin: str) -> None:
+    """Counts one more row under `reason`, and keeps its `origin` if it is the first."""
+    counts.setdefault(reason, RowCount(0, origin)).rows += 1
+
+
+def source_names(sources: Sequence[Source]) -> list[str]:
+    """Short names that tell the sources apart in scores and tables."""
+    paths = [Path(source.path) for source in sources]
+    names = [path.name.partition(".")[0].strip("*") or path.parent.name for path in paths]
+    if len(set(names)) < len(names):
+        shared = os.path.commonpath([path.absolute().parent for path in paths])
+        names = [
+            ":".join(filter(None, [s.path.removeprefix(shared).lstrip("/"), s.subset, s.split]))
+            for s in sources
+        ]
+    return [name if names.count(name) == 1 else f"{name}#{index + 1}" for index, name in enumerate(names)]
+
+
+@dataclass
+class Survey:
+    """A split's files, their row formats, and whether each row is trained on, held out or unused."""
+
+    encoder: RowEncoder
+    sources: Sequence[Source]
+    purpose: str
+    """The split's name: train, eval or test."""
+    parts: list[tuple[int, Part]] = field(init=False)
+    """The split's files, each with the index of its source."""
+    formats: dict[int, RowFormat] = field(default_factory=dict)
+    """The row format of each file, by its index in `parts`."""
+    fates: bytearray = field(default_factory=bytearray)
+    """For each row: `UNUSED`, `KEPT` or `HELD_OUT`."""
+    labels: Counter[str] = field(default_factory=Counter)
+    set_aside: dict[str, RowCount] = field(default_factory=dict)
+    fields: list[FieldCounter] = field(init=False)
+    """What became of the fields of each source's usable rows."""
+    corrections: Counter[str] = field(default_factory=Counter)
+    """The training rows that each correction changed, in either pass, as in `PreparedData.corrections`."""
+    _label_sets: dict[tuple[str, ...], int] = field(default_factory=dict)
+    _row_label_sets: array = field(default_factory=lambda: array("i"))
+    """Where whole rows are labelled: for each usable row, the number of its labels in `_label_sets`."""
+
+    def __post_init__(self) -> None:
+        encoding = self.encoder.job.data.encoding
+        found = [find_parts(source, self.purpose, encoding) for source in self.sources]
+        self.parts = [(index, part) for index, parts in enumerate(found) for part in parts]
+        self.fields = [FieldCounter(self.purpose, name) for name in source_names(self.sources)]
+
+    def identity(self) -> list[object]:
+        """What identifies the sources and their contents in the cache key."""
+        return [[part.identity() for _, part in self.parts], [source.model_dump() for source in self.sources]]
+
+    def _reading(self, part: Part) -> Reading:
+        passage = _PASSAGE_CHARACTERS_PER_TOKEN * self.encoder.window_length
+        return replace(self.encoder.reading(part.source), passage_characters=passage)
+
+    def take(self, notify: Callable[[str], None]) -> None:
+        """Runs the first pass, which fills in the formats, fates and labels. Raises `UserError` for a bad row."""
+        usable: Counter[int] = Counter()
+        for index, (source, part) in enumerate(self.parts):
+            before = len(self.fates)
+            self._check(index, part, notify)
+            usable[source] += self.fates.count(KEPT, before)
+            if len(self.fates) == before:
+                if sum(other == source for other, _ in self.parts) == 1:
+                    raise UserError(f"{part.name} is empty: it has no rows. Add some, or give another file.")
+                notify(f"{part.name} is empty.")
+        for index, given in enumerate(self.sources):
+            if not usable[index]:
+                reasons = "; ".join(
+                    f"{reason} ({counted.first})" for reason, counted in self.set_aside.items()
+                )
+                raise UserError(
+                    f"No row of {given.path} can be used: {reasons or 'its files are empty'}. "
+                    "Check the data, and data.columns."
+                )
+
+    def _check(self, index: int, part: Part, notify: Callable[[str], None]) -> None:
+        rows = part.rows(replace(self._reading(part), notify=notify))
+        first = list(islice(rows, FIRST_ROWS))
+        if not first:
+            return
+        row, name, counter = first[0], part.name, self.fields[self.parts[index][0]]
+        try:
+            row_format = self.encoder.row_format(Columns(first, given_columns(self.encoder.job, part.source)))
+            self.formats[index] = row_format
+            if row_format.notice:
+                notify(f"{part.source.path}: {row_format.notice}")
+            for row in chain(first, rows):
+                values, origin = keyed(row.values), f"{name}, {row.unit} {row.number}"
+                if len(self.fates) % _REPORTED_ROWS == 0:
+                    report(f"{len(self.fates):,} rows")
+                try:
+                    record = row_format.read(values)
+                    self._count_labels(self.encoder.labels_of(record))
+                    counter.add(row.values, row_format.fields(values, record), origin)
+                    self.fates.append(KEPT)
+                except SetAside as reason:
+                    count(self.set_aside, str(reason), origin)
+                    self.corrections.update(dict.fromkeys(reason.corrections, int(self.purpose == "train")))
+                    self.fates.append(UNUSED)
+        except RowError as error:
+            raise UserError(f"{part.name}, {row.unit} {row.number}: {error}.") from None
+
+    def _count_labels(self, labels: Iterable[str]) -> None:
+        self.labels.update(labels := tuple(labels))
+        if self.encoder.job.traits.problems:
+            self._row_label_sets.append(self._label_sets.setdefault(labels, len(self._label_sets)))
+
+    def _rarest_classes(self) -> np.ndarray:
+        """For each set of labels, a number for its rarest class, by which its rows are stratified."""
+        rarest = [
+            min(labels, key=self.labels.__getitem__, default="").casefold() for labels in self._label_sets
+        ]
+        return np.unique(rarest, return_inverse=True)[1]
+
+    def draw(self, data: Data) -> None:
+        """Holds rows out, then samples the rest, so that the held-out rows do not depend on `max_samples`."""
+        fates = np.frombuffer(self.fates, np.uint8)
+        usable = np.flatnonzero(fates)
+        order = shuffled(usable, data.seed)
+        held = 0 if data.eval else held_out_count(data.eval_size, len(usable))
+        if held >= len(usable):
+            raise UserError(
+                f"data.eval_size holds out {held} rows, and there are only {len(usable)}. Lower it, or set it to 0."
+            )
+        if held and self._label_sets and data.stratify is not False:
+            classes = np.zeros(len(fates), np.int64)
+            classes[usable] = self._rarest_classes()[np.asarray(self._row_label_sets)]
+            order = stratified(order, classes, held)
+        fates[order[:held]] = HELD_OUT
+        if data.max_samples:
+            fates[order[held + data.max_samples :]] = UNUSED
+
+    def items(self, splits: dict[int, str]) -> Iterator[PendingRow]:
+        """Reads the files again for the second pass.
+
+        Yields each used row with the split that `splits` gives its fate.
+        """
+        row = -1
+        for index, (source, part) in enumerate(self.parts):
+            name = part.name
+            for values, number, unit in part.rows(self._reading(part)):
+                row += 1
+                if row < len(self.fates) and (fate := self.fates[row]):
+                    place = Place(source, row, index, unit == "line", number)
+                    yield PendingRow(values, self.formats[index], place, splits[fate], name)
+        if row + 1 != len(self.fates):
+            raise UserError(f"The files of data.{self.purpose} changed while they were read. Try again.")
+
+    def summary(self, own_rows: bool) -> SplitSummary:
+        """Starts a split's summary.
+
+        `own_rows` is false for a held-out split, whose set-aside rows count under train.
+        """
+        described: list[dict[str, None]] = [{} for _ in self.sources]
+        for index, row_format in self.formats.items():
+            roles = ", ".join(f"{role}: {' + '.join(names)}" for role, names in row_format.columns.items())
+            described[self.parts[index][0]][f"{row_format.kind} ({roles})"] = None
+        return SplitSummary(
+            source_names(self.sources),
+            [source.weight for source in self.sources],
+            [part.name for _, part in self.parts],
+            ["; ".join(texts) for texts in described],
+            set_aside=self.set_aside if own_rows else {},
+        )

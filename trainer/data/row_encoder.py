@@ -1,0 +1,229 @@
+"""The interface between data preparation and a task: its row formats, and how a row becomes examples."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.job import Job, Source
+from shardrun.trainer.data.columns import Columns, given_columns, position_of
+from shardrun.trainer.data.examples import Example, Group, Split
+from shardrun.trainer.data.fields import RowFields, column_uses
+from shardrun.trainer.data.readers.rows import Reading
+from shardrun.trainer.data.tokenizer import Tokenizer
+
+ENCODER_VERSION = 3
+"""Part of every cache key. Raise it with any change to the examples that a file gives, and add to `corrections`."""
+FIRST_ROWS = 100
+"""How many rows of a file decide its row format."""
+TOO_LONG = "no label is left within data.max_length"
+_LONGEST_AUTO = 8192
+_OFFSET_POSITIONS = ("roberta", "camembert", "mpnet", "longformer")
+
+
+class RowFormat(Protocol):
+    """How the rows of one file are laid out. It is pickled for the workers, so it holds plain values only."""
+
+    @property
+    def kind(self) -> str:
+        """The format's name, as the user is shown it."""
+
+    @property
+    def columns(self) -> Mapping[str, tuple[str, ...]]:
+        """The columns of each role."""
+
+    @property
+    def notice(self) -> str | None:
+        """A message for the user about how the file is read, if one is needed."""
+
+    def read(self, row: dict[str, Any]) -> Any:
+        """Reads a row into the record that `RowEncoder.encode` takes. Raises `RowError` or `SetAside`."""
+
+    def fields(self, row: dict[str, Any], record: Any) -> RowFields:
+        """Tells which of the row's fields `read` used for its record. The user is told of the others."""
+
+
+Roles = Mapping[str, tuple[str, ...]]
+"""The column names of each role, such as `text` or `label`."""
+
+
+@dataclass(frozen=True)
+class ColumnFormat:
+    """The `RowFormat` of a task whose rows differ only in the names of their columns."""
+
+    kind: str
+    columns: Roles
+    reader: Callable[[dict[str, Any], Roles], Any]
+    notice: str | None = None
+    optional_columns: tuple[str, ...] = ()
+    """The columns without a role that `reader` uses where a row has them."""
+
+    def read(self, row: dict[str, Any]) -> Any:
+        return self.reader(row, self.columns)
+
+    def fields(self, row: dict[str, Any], record: Any) -> RowFields:
+        return RowFields(column_uses(row, {*chain(*self.columns.values()), *self.optional_columns}))
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """One example before it is stored. Its token fields are as in `examples.Example`."""
+
+    input_ids: Sequence[int]
+    labels: Sequence[int]
+    label_count: int
+    """How many of its labels count in the loss."""
+    token_type_ids: Sequence[int] | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+    """What scoring needs besides the tokens, such as references. It is stored for eval and test examples only."""
+    prompt_length: int | None = None
+    """How many of the first tokens are the prompt, by which duplicate prompts are found. None means all."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """For a group's first example: the JSON values that the loss needs, such as a verdict. They are always stored."""
+
+
+@dataclass(frozen=True)
+class EncodedRow:
+    """The examples that one row gives."""
+
+    examples: Sequence[Encoded]
+    cut: bool = False
+    """Whether some of the row was lost to a length limit."""
+    notes: Sequence[str] = ()
+    """Any other changes made to the row. Each is reported to the user with a count of rows."""
+    one_group: bool = False
+    """Whether the examples form one group, as a preference pair's do. Otherwise each is sampled on its own."""
+    corrections: Sequence[str] = ()
+    """The names of the `corrections.CORRECTIONS` without which the row would give other tokens or labels."""
+
+
+class Piece(NamedTuple):
+    """A stretch of an example, as `shardrun data` shows it."""
+
+    text: str
+    trained: bool = False
+
+
+class RowEncoder(ABC):
+    """Turns a task's rows into groups of examples, and examples back into text.
+
+    A file's first rows decide its `row_format`. That reads each row into a record, of any type that the
+    encoder likes, and `encode` tokenizes the record. Both run in forked workers, so they must keep no state.
+    An encoder needs only the tokenizer and the model's config: no weights, device or collective.
+    """
+
+    known_columns: ClassVar[frozenset[str]]
+    """Every column name that `row_format` looks for. The readers find a table's header by them."""
+    plain_text: ClassVar[Literal["passages", "table", "conll"]] = "table"
+    """How a `.txt` file is read for this task."""
+    keeps_rows: ClassVar[bool] = False
+    """Whether each group's `columns` hold its whole `row`, as it is written."""
+
+    def __init__(self, job: Job, tokenizer: Tokenizer, config: Any) -> None:
+        self.job = job
+        self.tokenizer = tokenizer
+        self.config = config
+        self.notices: list[str] = []
+        self.max_length = self._max_length()
+        self.window_length = self.max_length
+
+    def _max_length(self) -> int:
+        config = self.config.get_text_config() if not self.config.is_encoder_decoder else self.config
+        positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+        learned = bool(positions) and not getattr(config, "rope_parameters", None)
+        if positions and any(family in config.model_type for family in _OFFSET_POSITIONS):
+            positions -= config.pad_token_id + 1  # Their positions are numbered from after the padding's.
+        stated = self.tokenizer.hf.model_max_length
+        limit = positions or stated if self.job.traits.causal else min(positions or stated, stated)
+        asked = self.job.data.max_length
+        if asked == "auto":
+            return min(limit, _LONGEST_AUTO)
+        if learned and positions and asked > positions:
+            raise UserError(
+                f"data.max_length is {asked}, but {self.job.model.name} has only {positions} positions. "
+                f"Set it to {positions} or less."
+            )
+        if asked > limit:
+            self.notices.append(
+                f"data.max_length ({asked}) is beyond the {limit} tokens that the model knows."
+            )
+        if asked < (2 if self.job.traits.causal else self.tokenizer.hf.num_special_tokens_to_add(True) + 2):
+            raise UserError(f"data.max_length is {asked}, which leaves no room for text. Raise it.")
+        return asked
+
+    def settings(self) -> dict[str, Any]:
+        """Everything that the examples depend on besides the job's `data` section. It is part of the cache key."""
+        return {
+            "task": self.job.task,
+            "vocabulary": self.tokenizer.fingerprint,
+            "max_length": self.max_length,
+        }
+
+    def reading(self, source: Source) -> Reading:
+        """The options for the readers of that source's files."""
+        given = [name for names in given_columns(self.job, source).values() for name in names]
+        header = self.job.data.header if source.header is None else source.header
+        return Reading(
+            known_columns=self.known_columns.union(name for name in given if position_of(name) is None),
+            plain_text=self.plain_text,
+            header=None if header == "auto" else header,
+            positions=frozenset(filter(None, map(position_of, given))),
+        )
+
+    @abstractmethod
+    def row_format(self, columns: Columns) -> RowFormat:
+        """Detects a file's row format from its first rows. Raises `RowError` if its columns do not suit the task."""
+
+    def labels_of(self, record: Any) -> Iterable[str]:
+        """The classes or tags in a record, for tasks that have a set of them."""
+        return ()
+
+    def label_names(self, seen: Counter[str]) -> list[str]:
+        """The model's classes in the order of their ids, from the counts of `labels_of` over the training rows."""
+        return []
+
+    def label_notices(self, names: Sequence[str]) -> list[str]:
+        """What the user should hear about those classes."""
+        return []
+
+    def label_name(self, written: str, label_ids: Mapping[str, int]) -> str:
+        """The class that a row's label means. A row may give it by its number, or in another letter case."""
+        return written
+
+    def length_limits(self) -> str:
+        """Names the length limits that rows are cut to, for messages."""
+        return f"data.max_length ({self.max_length:,} tokens)"
+
+    @abstractmethod
+    def encode(self, record: Any, label_ids: Mapping[str, int], scored: bool) -> EncodedRow:
+        """Tokenizes a record. `scored` rows are for evaluation and need `details`. Raises `RowError` or `SetAside`."""
+
+    @abstractmethod
+    def encode_typed(self, text: Any, second: str | None) -> list[Encoded]:
+        """Encodes the text given to `shardrun predict`, and its `--context` as `second`, as unlabelled examples."""
+
+    @abstractmethod
+    def input_reader(self, columns: Columns) -> Callable[[dict[str, Any]], list[Encoded]]:
+        """Returns a function that encodes a row as unlabelled examples. The row need not hold the answer."""
+
+    @abstractmethod
+    def pieces(self, example: Example, label_names: Sequence[str]) -> list[Piece]:
+        """Decodes the example into pieces of text, with those that are trained marked."""
+
+    def example_names(self, group: Group) -> Sequence[str]:
+        """What `shardrun data` calls each of a group's examples, such as `chosen`."""
+        return [""] * len(group.examples)
+
+    def split_notices(self, train: Split) -> list[str]:
+        """What the user should hear about the training examples as a whole."""
+        return []
+
+    def shown_labels(self, example: Example) -> list[Any]:
+        """The example's labels, as `shardrun data --json` prints them."""
+        return example.labels.tolist()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.tokenizer.hf.decode(list(map(int, ids)), clean_up_tokenization_spaces=False)

@@ -1,0 +1,73 @@
+"""Choosing the checkpoint that a start resumes from: the newest one that is sound and belongs to this job."""
+
+from shardrun.trainer.checkpoint import folder as checkpoints
+from shardrun.trainer.checkpoint.base_model import check_same_model
+from shardrun.trainer.checkpoint.folder import CheckpointState, DamagedCheckpoint
+from shardrun.trainer.checkpoint.integrity import newest_sound, verify
+from shardrun.trainer.checkpoint.retention import move_aside
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.model_files import ModelFiles
+from shardrun.trainer.config.open_keys import as_begun
+from shardrun.trainer.data.examples import PreparedData
+from shardrun.trainer.distributed.ranks import Ranks
+from shardrun.trainer.engine.state import RankContext
+from shardrun.trainer.run.folder import RunFolder
+
+
+def _with_sound_best(
+    run: RunFolder, context: RankContext, state: CheckpointState, steps: list[int]
+) -> CheckpointState:
+    """Forgets the best step if its weights are lost, which must not come to light only after the last step."""
+    if state.best is None or state.best.step == state.step:
+        return state
+    folder = checkpoints.checkpoint_path(run, state.best.step)
+    finding = f"{folder} is gone."
+    if state.best.step in steps:
+        try:
+            verify(folder, context.ranks, weights_only=True)
+        except DamagedCheckpoint as damage:
+            finding = damage.finding
+        else:
+            return state
+    context.recorder.say(
+        f"warning: {finding} It was the best so far, so final/ will be the best from here on."
+    )
+    return state.model_copy(update={"best": None})
+
+
+def as_resumed(job: Job, ranks: Ranks) -> Job:
+    """Returns the job with its open keys as its run settled them, if that has a checkpoint. A collective."""
+    latest = ranks.broadcast(checkpoints.latest_checkpoint(RunFolder.of(job)))
+    return as_begun(job, checkpoints.read_state(latest).job) if latest else job
+
+
+def resumed_state(
+    job: Job, context: RankContext, data: PreparedData, total_steps: int, files: ModelFiles,
+    base_model: dict[str, str], objective_inputs: dict[str, str],
+) -> CheckpointState | None:  # fmt: skip
+    """Returns the state to resume from, or None for a run without checkpoints. A collective.
+
+    Damaged checkpoints are named and moved aside. Raises `UserError` if none is left, or if the data, the
+    `base_model` fingerprint or the `objective_inputs` are not those of the checkpoint.
+    """
+    run, ranks, recorder = RunFolder.of(job), context.ranks, context.recorder
+    folders = ranks.broadcast(checkpoints.step_folders(run.checkpoints) if ranks.is_main else {})
+    if not folders:
+        return None
+    folder, state, damaged = newest_sound(list(folders.values()), ranks)
+    checkpoints.check_same_data(folder, state, job, data, total_steps)
+    check_same_model(folder, state.base_model, base_model, files)
+    checkpoints.check_same_objective(folder, state, objective_inputs)
+    if damaged:
+        aside = ranks.broadcast(move_aside(sorted(damaged), "damaged") if ranks.is_main else None)
+        for finding in damaged.values():
+            recorder.say(f"warning: {finding} It was moved to {aside}.")
+    state = _with_sound_best(run, context, state, list(folders))
+    recorder.say(f"Resuming from step {state.step}.")
+    if state.total_steps != total_steps:
+        recorder.say(
+            f"The run now has {total_steps} steps, not {state.total_steps}: the learning-rate schedule is recomputed."
+        )
+    if state.data_fingerprint != data.fingerprint:
+        recorder.say("From here on the run trains on the corrected rows.")
+    return state

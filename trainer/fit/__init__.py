@@ -1,1 +1,0 @@
-"""The memory model, and the settings that it picks for one device."""

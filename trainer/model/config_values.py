@@ -1,0 +1,16 @@
+"""Reads a Transformers config whose keys go by several names, and whose values may differ by layer."""
+
+from typing import Any
+
+
+def layer_values(config: Any, name: str) -> list[Any]:
+    """The distinct values that a key has in the model's layers, without None. Empty if there is no such key."""
+    by_layer = name in (getattr(config, "per_layer_attributes", None) or ())
+    values = [getattr(part, name, None) for part in (config.per_layer_config if by_layer else [config])]
+    flat = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
+    return [value for value in dict.fromkeys(flat) if value is not None]
+
+
+def setting(config: Any, *names: str) -> Any:
+    """The value of the first of these keys that is set and not zero: the largest, if it differs by layer."""
+    return next((max(values) for name in names if any(values := layer_values(config, name))), None)

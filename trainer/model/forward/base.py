@@ -1,0 +1,154 @@
+"""The interface by which objectives and predictors run a loaded model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardrun.trainer.batching.balancing import GroupCost, bucket_by_length
+from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.data.examples import IGNORED, Example, Group
+from shardrun.trainer.distributed.mesh import ContextGroup
+from shardrun.trainer.distributed.ranks import Ranks
+from shardrun.trainer.model.spec import ModelSpec
+
+
+class LogProbs(NamedTuple):
+    """The log-probability that the model gives to each label of a micro-batch, with its gradient."""
+
+    values: Tensor
+    """(labels,) in fp32. One example's labels are consecutive and in order."""
+    owners: Tensor
+    """(labels,): the index of each label's example, in the order given to `collate`."""
+    examples: int
+    """The number of examples in the micro-batch."""
+    logits: Tensor | None = None
+    """(examples, ...), detached, for the tasks that predict from them."""
+
+    def per_example(self, values: Tensor | None = None) -> Tensor:
+        """Sums the log-probabilities, or any other (labels,) `values`, for each example: (examples,)."""
+        values = self.values if values is None else values
+        return values.new_zeros(self.examples).index_add(0, self.owners, values)
+
+
+class CrossEntropy(NamedTuple):
+    """The cross-entropy of a micro-batch's labels, in fp32."""
+
+    total: Tensor
+    """The sum over all labels. It alone carries the gradient."""
+    per_example: Tensor
+    """(examples,), detached: the sum over each example's labels."""
+    logits: Tensor | None = None
+    """(examples, ...), detached, for the tasks that predict from them."""
+
+
+class HasTotal(Protocol):
+    """The result of a training pass. `total` is the scalar to take the gradient of."""
+
+    @property
+    def total(self) -> Tensor: ...
+
+
+T = TypeVar("T")
+Trained = TypeVar("Trained", bound=HasTotal)
+
+
+class ModelRunner(Protocol):
+    """The part of `backends.base.Backend` that a `Forward` uses to check itself. The methods are explained there."""
+
+    model: Any
+    ranks: Ranks
+
+    @property
+    def loss_scale(self) -> float: ...
+
+    def set_loss_scale(self, scale: float) -> None: ...
+
+    def infer(self, function: Callable[[Any, Inputs], T], inputs: Inputs) -> T: ...
+
+    def accumulate(
+        self, function: Callable[[Any, Inputs], Trained], inputs: Inputs, weight: float, last: bool,
+        dropout: bool = True,
+    ) -> Trained: ...  # fmt: skip
+
+    def update(self, learning_rate: float) -> float: ...
+
+
+class Forward(ABC):
+    """Collates examples for one loaded model, and runs the model on them.
+
+    The methods that take `model` and `inputs` must run inside a backend's `accumulate` or `infer`, which
+    moves the inputs to the device and gathers sharded weights as they are used. `for_model` is a collective.
+    `costs`, `cut` and `collate` touch no device and keep no state, so a prefetching thread may call them.
+    No result may depend on which other examples share the micro-batch.
+    """
+
+    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
+        self.spec = spec
+        self.pad_multiple = 8 if device.type == "cuda" else 1
+        self.context = ContextGroup()
+        """The ranks that share each micro-batch. `log_probs` and `cross_entropy` give all of them its whole result."""
+
+    @classmethod
+    def for_model(
+        cls, spec: ModelSpec, runner: ModelRunner, plan: Plan, longest: int, trains: bool
+    ) -> tuple["Forward", Plan]:
+        """The fastest `Forward` that is right for the loaded model, and the plan as it will really run.
+
+        `longest` is the length of the longest example. A collective.
+        """
+        return cls(spec, runner.ranks.device), plan
+
+    @abstractmethod
+    def collate(self, examples: Sequence[Example]) -> tuple[Inputs, int]:
+        """One micro-batch's inputs on the CPU, and the number of tokens that the layers will run on."""
+
+    @abstractmethod
+    def log_probs(self, model: Any, inputs: Inputs) -> LogProbs:
+        """Runs the model, and gives each label's log-probability."""
+
+    @abstractmethod
+    def dummy_example(self) -> Example:
+        """A tiny valid example, with which a rank that has no work joins the collectives."""
+
+    def cross_entropy(self, model: Any, inputs: Inputs) -> CrossEntropy:
+        """Runs the model, and gives the negated sum of `log_probs`. A subclass may compute it in a faster way."""
+        found = self.log_probs(model, inputs)
+        return CrossEntropy(-found.values.sum(), -found.per_example().detach(), found.logits)
+
+    def label_count(self, example: Example) -> int:
+        """How many values `log_probs` gives for the example."""
+        return int(np.count_nonzero(example.labels != IGNORED))
+
+    def label_weights(self, example: Example, class_weights: np.ndarray) -> np.ndarray:
+        """For a task with classes: the weight of each of those values, as (labels,), from the classes' weights."""
+        return class_weights[example.labels[example.labels != IGNORED]]
+
+    def token_count(self, example: Example) -> int:
+        return len(example.input_ids)
+
+    def costs(self, groups: Sequence[Group]) -> list[GroupCost]:
+        """The compute cost of each group, by which groups are balanced across ranks and micro-batches."""
+        lengths = [tuple(map(self.token_count, group.examples)) for group in groups]
+        return [GroupCost(position, sum(each), lengths=each) for position, each in enumerate(lengths)]
+
+    def cut(self, costs: Sequence[GroupCost], budget: int) -> list[list[GroupCost]]:
+        """Cuts one rank's groups into micro-batches of about `budget` tokens, the largest first."""
+        return bucket_by_length(costs, budget, self.pad_multiple)
+
+    def generating(self, model: Any) -> AbstractContextManager[None]:
+        """A context in which the model takes ordinary padded inputs, as its `generate` needs."""
+        return nullcontext()
+
+    def padded(self, rows: Sequence[np.ndarray], fill: int) -> Tensor:
+        """Right-pads 1-D arrays with `fill` into one int64 (rows, width), the width a multiple of `pad_multiple`."""
+        width = -(-max(len(row) for row in rows) // self.pad_multiple) * self.pad_multiple
+        table = np.full((len(rows), width), fill, dtype=np.int64)
+        for index, row in enumerate(rows):
+            table[index, : len(row)] = row
+        return torch.from_numpy(table)

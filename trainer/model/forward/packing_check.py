@@ -1,0 +1,165 @@
+"""Checking the packed pass and the chunked head against a loaded model's own forward and backward passes."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.prefixes import SHORTEST_PREFIX
+from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.data.examples import IGNORED, Example
+from shardrun.trainer.model.forward.attention import PACKED
+from shardrun.trainer.model.forward.base import Forward, ModelRunner
+from shardrun.trainer.model.forward.kernel_checks import relative_error
+from shardrun.trainer.model.forward.packable import NOT_REPLACEABLE, window_objection
+from shardrun.trainer.model.skeleton import base_of
+from shardrun.trainer.model.towers import set_attention
+
+log = logging.getLogger(__name__)
+
+# The largest root mean square difference between the labels' losses, relative to their standard deviation.
+_TOLERANCE = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.1}
+# The largest norm of the difference between two gradients, relative to the norm of the model's own.
+_GRADIENT_TOLERANCE = {"fp32": 5e-3, "fp16": 0.15, "bf16": 0.4}
+
+
+def _probe_examples(vocabulary: int) -> list[Example]:
+    """Two short examples with a shared prefix. The second's first tokens have no labels."""
+    random = np.random.RandomState(0)
+    start = random.randint(vocabulary, size=SHORTEST_PREFIX + 1)
+    first, second = (np.concatenate([start, random.randint(vocabulary, size=size)]) for size in (12, 7))
+    return [Example(first, first), Example(second, np.where(np.arange(len(second)) < 6, IGNORED, second))]
+
+
+def _loss_objection(packed: Tensor, own: Tensor, precision: str) -> str | None:
+    difference = float((packed - own).square().mean().sqrt())
+    if difference <= _TOLERANCE[precision] * float(own.std()) + 1e-5:
+        return None
+    return f"its own forward pass gives other losses (by {difference:.2g})"
+
+
+class _Gradients(NamedTuple):
+    """A summary of one backward pass that does not depend on whether its examples were packed or padded."""
+
+    by_token: Tensor
+    """The gradient at the embeddings' output, summed for each distinct token id: (ids, hidden_size). It has
+    passed through every layer."""
+    norm: float
+    """The norm over all the trained parameters."""
+
+
+def _gradient_objection(packed: _Gradients, own: _Gradients, precision: str) -> str | None:
+    errors = relative_error(packed.by_token, own.by_token), abs(packed.norm - own.norm) / (own.norm or 1)
+    # Gradients that overflow in the model's own pass are no fault of packing.
+    if not math.isfinite(own.norm) or all(error <= _GRADIENT_TOLERANCE[precision] for error in errors):
+        return None
+    return f"its own backward pass gives other gradients (by {max(errors):.1%})"
+
+
+@dataclass(frozen=True)
+class PackingCheck:
+    """Compares a packed `Forward` with the `padded` one on two short examples, through the real backend."""
+
+    runner: ModelRunner
+    padded: Forward
+    own_attention: str
+    plan: Plan
+    longest: int
+    trains: bool
+    """Whether gradients are compared too."""
+
+    @property
+    def _precision(self) -> str:
+        """The precision whose tolerances apply. TF32 rounds as fp16 does, and int8 rounds the activations."""
+        if self.padded.spec.settings.quantization == "8bit":
+            return "bf16"
+        return "fp16" if self.plan.precision == "fp32" and self.plan.tf32 else self.plan.precision
+
+    def _agreed(self, objection: str | None) -> str | None:
+        """The objection of the lowest rank that has one, on every rank. A collective."""
+        return next(filter(None, self.runner.ranks.all_gather(objection)), None)
+
+    def _attempt(self, forward: Forward, inputs: Inputs) -> Tensor | str:
+        """Each label's log-probability, or why the pass failed."""
+
+        def attempt(model: Any, inputs: Inputs) -> Tensor | str:
+            # Caught inside the backend's forward pass, so that sharding sees that pass end normally.
+            try:
+                return forward.log_probs(model, inputs).values.cpu()
+            except Exception as error:
+                log.debug("The forward pass failed", exc_info=True)
+                return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+
+        return self.runner.infer(attempt, inputs)
+
+    def _examples(self) -> list[Example]:
+        return _probe_examples(self.padded.spec.config.get_text_config().vocab_size)
+
+    def head_objection(self, chunked: Forward) -> str | None:
+        """Why a padded model must not use the chunked head, or None. A collective."""
+        found = self._attempt(chunked, chunked.collate(self._examples())[0])
+        own = self.runner.infer(self.padded.log_probs, self.padded.collate(self._examples())[0]).values.cpu()
+        return self._agreed(found if isinstance(found, str) else _loss_objection(found, own, self._precision))
+
+    def _leak_objection(self, packed: Forward, found: Tensor) -> str | None:
+        """Reverses the first example, which must not change the second's result. That shows even a small leak."""
+        first, second = self._examples()
+        changed = Example(first.input_ids[::-1].copy(), first.labels[::-1].copy())
+        again, labels = (
+            self._attempt(packed, packed.collate([changed, second])[0]),
+            packed.label_count(second),
+        )
+        if isinstance(again, str):
+            return again
+        leak = float((again - found)[-labels:].square().mean().sqrt() / found.std())
+        return "state passes from one example to the next" if leak > _TOLERANCE[self._precision] / 4 else None
+
+    def objection(self, packed: Forward, carries_state: bool) -> str | None:
+        """Why the model must not run packed, or None. A collective, which leaves the model's attention changed."""
+        runner, model, config = self.runner, base_of(self.runner.model), self.padded.spec.config
+        own_inputs, packed_inputs = (
+            self.padded.collate(self._examples())[0],
+            packed.collate(self._examples())[0],
+        )
+        set_attention(model, PACKED)
+        found, windows = self._attempt(packed, packed_inputs), packed_inputs["packing"].windows_seen
+        failure = found if isinstance(found, str) else window_objection(config, windows, self.longest)
+        if objection := self._agreed(failure or (None if windows or carries_state else NOT_REPLACEABLE)):
+            return objection
+        assert isinstance(found, Tensor)
+        if carries_state and (objection := self._agreed(self._leak_objection(packed, found))):
+            return objection
+        set_attention(model, self.own_attention)
+        own = runner.infer(self.padded.log_probs, own_inputs).values.cpu()
+        objection = self._agreed(_loss_objection(found, own, self._precision))
+        if objection or not self.trains:
+            return objection
+        tokens = own_inputs["input_ids"][own_inputs["token_counts"] > 0].unique()
+        expected = self._gradients(self.padded, own_inputs, tokens)
+        set_attention(model, PACKED)
+        gradients = self._gradients(packed, packed_inputs, tokens)
+        return self._agreed(_gradient_objection(gradients, expected, self._precision))
+
+    def _gradients(self, forward: Forward, inputs: Inputs, tokens: Tensor) -> _Gradients:
+        """Takes a step at a learning rate of 0, without dropout. The optimizer state is reset before training."""
+        runner, found = self.runner, list[Tensor]()
+
+        def watch(module: Any, args: Any, embedded: Tensor) -> Tensor:
+            embedded.requires_grad_().register_hook(found.append)
+            return embedded.clone()  # Some models scale it in place.
+
+        scale = runner.loss_scale
+        runner.set_loss_scale(1.0)
+        with base_of(runner.model).get_input_embeddings().register_forward_hook(watch):
+            runner.accumulate(forward.cross_entropy, inputs, 1.0, last=True, dropout=False)
+        norm = runner.update(0.0)
+        runner.set_loss_scale(scale)
+        ids, rows = inputs["input_ids"].flatten(), torch.stack(found).sum(0).flatten(0, -2).float().cpu()
+        by_token = ((tokens[:, None] == ids).float() @ rows).to(runner.ranks.device)
+        # Each context group ran the examples once, where each rank of a padded pass does.
+        return _Gradients(forward.context.summed(by_token).cpu(), norm * forward.context.size)

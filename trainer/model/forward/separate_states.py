@@ -1,0 +1,65 @@
+"""Keeps a hybrid model's recurrent state from passing between the examples of a packed row."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardrun.trainer.batching.packing import Packing
+from shardrun.trainer.model.recurrent import mixers_of
+from shardrun.trainer.model.skeleton import layers_of
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class SeparateStates:
+    """Hooks each mixer (see `model.recurrent`) so that it starts afresh at every example. There are two ways.
+
+    With `Packing.state_kernels`, the mixer is told where the examples start, as its GPU kernels take that.
+    Otherwise its input, (1, tokens, hidden_size), is laid out as a batch, (examples, longest, hidden_size), and its
+    output is packed again. A causal mixer never looks at the padding on the right, so that is exact for any of them.
+    Either way it is called once, as sharding needs. Without a `packing` argument the model runs as usual.
+    """
+
+    def __init__(self, body: nn.Module) -> None:
+        self._packing: Packing | None = None
+        body.register_forward_pre_hook(self._note, with_kwargs=True)
+        for layer in layers_of(body):
+            layer.register_forward_pre_hook(self._note_again, with_kwargs=True)
+            for mixer in mixers_of(layer):
+                mixer.register_forward_pre_hook(self._separate, with_kwargs=True)
+                mixer.register_forward_hook(self._join)
+
+    def _note(self, body: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self._packing = kwargs.get("packing")
+
+    def _note_again(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        # Checkpointing runs a layer again after the model's pass has ended.
+        self._packing = kwargs.get("packing", self._packing)
+
+    @torch.compiler.disable
+    def _separate(self, mixer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        packing = self._packing
+        if packing is None or len(packing.nodes) == 1:
+            return args, kwargs
+        index = packing.batch_index
+        if packing.state_kernels:
+            starts = {"cu_seq_lens_q": packing.varlen.cu_seqlens_q, "seq_idx": index.examples}
+            takes = inspect.signature(mixer.forward).parameters
+            return args, kwargs | {
+                key: value for key, value in starts.items() if {key, "kwargs"} & takes.keys()
+            }
+        row: Tensor = args[0] if args else kwargs["hidden_states"]
+        batch = row.new_zeros(index.shape[0] * index.shape[1], row.shape[-1])
+        batch = batch.index_copy(0, index.places, row[0]).unflatten(0, index.shape)
+        return ((batch, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": batch})
+
+    @torch.compiler.disable
+    def _join(self, mixer: nn.Module, args: Any, output: Any) -> Any:
+        packing = self._packing
+        if packing is None or len(packing.nodes) == 1 or packing.state_kernels:
+            return output
+        batch = output[0] if isinstance(output, tuple) else output
+        row = batch.flatten(0, 1).index_select(0, packing.batch_index.places)[None]
+        return (row, *output[1:]) if isinstance(output, tuple) else row

@@ -1,0 +1,40 @@
+"""Finds the *mixers* of a hybrid model: its modules that carry state from token to token.
+
+They are gated delta networks, Mamba's scans and short convolutions. Each has a convolution along the sequence, a
+learned decay `A_log`, or both.
+"""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+
+def _convolves(module: nn.Module) -> bool:
+    return any(isinstance(child, nn.Conv1d) and child.groups > 1 for child in module.children())
+
+
+def mixers_of(module: nn.Module) -> list[nn.Module]:
+    """The mixers in a module, without any that lie inside another."""
+    if hasattr(module, "A_log") or _convolves(module):
+        return [module]
+    return [mixer for child in module.children() for mixer in mixers_of(child)]
+
+
+def is_mamba(mixer: nn.Module) -> bool:
+    return hasattr(mixer, "A_log") and hasattr(mixer, "D")
+
+
+def chunk_length(mixers: Iterable[nn.Module]) -> int:
+    """The number of tokens that the mixers round each sequence up to a multiple of."""
+    scans = (mixer for mixer in mixers if hasattr(mixer, "A_log"))
+    return max((getattr(mixer, "chunk_size", 1 if is_mamba(mixer) else 64) for mixer in scans), default=1)
+
+
+def kernel_packages(mixers: Iterable[nn.Module]) -> tuple[str, ...]:
+    """The `config.packages.STATE_KERNELS` that these mixers need in order to keep the examples of one row apart."""
+    needed = set()
+    for mixer in mixers:
+        needed.add("causal-conv1d")
+        if hasattr(mixer, "A_log"):
+            needed.add("mamba-ssm" if is_mamba(mixer) else "flash-linear-attention")
+    return tuple(sorted(needed))

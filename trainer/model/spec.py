@@ -1,0 +1,61 @@
+"""`ModelSpec`: everything that building, loading and exporting a model need to know."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardrun.trainer.config.job import Job, Lora, Model
+from shardrun.trainer.config.model_files import ModelFiles
+from shardrun.trainer.data.tokenizer import Tokenizer
+from shardrun.trainer.model.stored_formats import bitsandbytes_kind
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Describes a model before its weights are read, so that loading, planning and export need not know the task.
+
+    `tasks.model_spec` makes one from a job, and `tasks.with_labels` adds what the data decides, such as the
+    classes. It holds no tensors, is the same on every rank, and has no collectives.
+    """
+
+    settings: Model
+    """The job's `model` section, with the `quantization` of a checkpoint that can be trained on as it is stored."""
+    files: ModelFiles
+    config: Any
+    """Transformers' config, with the job's overrides. Copy it before building a model from it."""
+    auto_class: str
+    """The name of the Transformers class that loads the model, such as `AutoModelForCausalLM`."""
+    peft_type: str
+    """PEFT's `task_type`."""
+    purpose: str
+    """The task's name, for messages."""
+    generates: bool
+    """Whether its head is a language model's. Any other head is small, and is trained in full beside adapters."""
+    lora: Lora | None
+    fused_lora: bool
+    """Whether adapters start out on the fused LoRA kernel instead of PEFT's code."""
+    seed: int
+    """Seeds the weights that the pretrained files do not have."""
+    load_tokenizer: Callable[[], Tokenizer]
+    """Loads the tokenizer on the first call and caches it. It is lazy because planning needs no tokenizer."""
+    stored_quantization: Mapping[str, Any] = field(default_factory=dict)
+    """The checkpoint's `quantization_config`, which `config` no longer has."""
+
+    @property
+    def keeps_stored_quantization(self) -> bool:
+        return bitsandbytes_kind(self.stored_quantization) == self.settings.quantization
+
+    def as_held(self, job: Job) -> Job:
+        """The job with the quantization that its weights are really held in, for planning and loading."""
+        same = job.lora is None or job.model.quantization == self.settings.quantization
+        return job if same else job.updated({"model.quantization": self.settings.quantization})
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.load_tokenizer()
+
+    def stop_ids(self, model: Any) -> list[int]:
+        """The tokens that end a generation: the tokenizer's and the template's, then the loaded model's own."""
+        own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        own = own if isinstance(own, list) else [] if own is None else [own]
+        return list(dict.fromkeys([*self.tokenizer.stop_ids, *own]))

@@ -1,0 +1,121 @@
+"""The reference model's log-probability of each reply, which is computed once and cached on disk.
+
+A value is filed under a hash of its example's tokens and labels, in a folder for that model. So later epochs,
+resumes and other runs find it whatever their order, hold-out or layout. Each file is named by its checksum.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from shardrun.trainer.batching.batcher import Batcher, Inputs
+from shardrun.trainer.checkpoint.base_model import fingerprint
+from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.data.examples import Example, Group
+from shardrun.trainer.distributed.ranks import Ranks
+from shardrun.trainer.model.forward.base import Forward
+from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.run.cache import cache_root, digest
+from shardrun.trainer.run.checksums import checksum
+from shardrun.trainer.run.files import replacing
+
+_FORMAT = 1
+_ENTRY = np.dtype([("key", "<i8"), ("value", "<f4")])
+
+
+def example_key(example: Example) -> int:
+    """A 63-bit hash of the example's tokens and labels."""
+    return (
+        xxhash.xxh3_64_intdigest(np.concatenate([example.input_ids, example.labels], dtype="<i8").data) >> 1
+    )
+
+
+def _sums(forward: Forward, model: Any, inputs: Inputs) -> list[float]:
+    return forward.log_probs(model, inputs).per_example().tolist()
+
+
+def summed_log_probs(
+    forward: Forward,
+    batcher: Batcher,
+    infer: Callable[..., list[float]],
+    groups: Sequence[Group],
+    budget: int,
+) -> dict[int, float]:
+    """Each example's summed log-probability by its `example_key`, on every rank. A collective, without gradients.
+
+    `infer` is the backend's.
+    """
+    mine: dict[int, float] = {}
+    for batch in batcher.micro_batches(groups, budget):
+        values = infer(partial(_sums, forward), batch.inputs)
+        keys = (example_key(example) for group in batch.groups for example in group.examples)
+        mine |= {} if batch.is_dummy else dict(zip(keys, values, strict=True))
+    return {key: value for part in batcher.ranks.all_gather(mine) for key, value in part.items()}
+
+
+def _model_identity(spec: ModelSpec, plan: Plan, ranks: Ranks) -> list[Any]:
+    """All that the model's outputs depend on before training. A new adapter starts at zero, so it is not part."""
+    tokens = len(spec.tokenizer.hf)
+    new_rows = [tokens, spec.seed] if tokens > spec.config.get_text_config().vocab_size else None
+    numerics = [plan.precision, plan.tf32, spec.settings.quantization]
+    return [_FORMAT, fingerprint(spec.files, ranks), spec.settings.config, new_rows, numerics]
+
+
+class ReferenceTable:
+    """The known log-probabilities of one model, the same on every rank. Creating one is a collective.
+
+    Only rank 0 reads and writes the cache, so the nodes need not share it.
+    """
+
+    def __init__(self, spec: ModelSpec, plan: Plan, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.folder = cache_root() / "reference" / digest(_model_identity(spec, plan, ranks))[:32]
+        self._unsaved: dict[int, float] = {}
+        self._keys, self._values = np.empty(0, np.int64), np.empty(0, np.float32)
+        self._merge(ranks.broadcast(self._read() if ranks.is_main else np.empty(0, _ENTRY)))
+
+    def _read(self) -> np.ndarray:
+        """The entries of every sound file. Those of a damaged one are simply computed again."""
+        parts = [np.empty(0, _ENTRY)]
+        for file in sorted(self.folder.glob("*.bin")):
+            with suppress(OSError):
+                if checksum(data := file.read_bytes()) == file.stem:
+                    parts.append(np.frombuffer(data, _ENTRY))
+        return np.concatenate(parts)
+
+    def _merge(self, entries: np.ndarray) -> None:
+        self._keys, first = np.unique(np.concatenate([self._keys, entries["key"]]), return_index=True)
+        self._values = np.concatenate([self._values, entries["value"]])[first]
+
+    def __len__(self) -> int:
+        return len(self._keys) + len(self._unsaved)
+
+    def get(self, example: Example) -> float | None:
+        key = example_key(example)
+        at = int(self._keys.searchsorted(key))
+        if at < len(self._keys) and self._keys[at] == key:
+            return float(self._values[at])
+        return self._unsaved.get(key)
+
+    def of(self, group: Group) -> list[float]:
+        """The summed log-probability of each of the group's examples, which must be known."""
+        values = [value for example in group.examples if (value := self.get(example)) is not None]
+        if len(values) < len(group.examples):
+            raise RuntimeError(f"The reference's pass left out group {group.index}.")
+        return values
+
+    def add(self, values: Mapping[int, float]) -> None:
+        """Takes the result of `summed_log_probs`. Call it on every rank."""
+        self._unsaved |= values
+
+    def save(self) -> None:
+        """Writes what was added since the last call, but for values that overflowed. Raises `OSError` on rank 0."""
+        entries, self._unsaved = np.array(list(self._unsaved.items()), _ENTRY), {}
+        self._merge(entries)
+        if self.ranks.is_main and (data := entries[np.isfinite(entries["value"])].tobytes()):
+            with replacing(self.folder / f"{checksum(data)}.bin") as draft:
+                draft.write_bytes(data)
