@@ -11,6 +11,8 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -35,6 +37,21 @@ def tiny_job(model, data, output, **keys):
     }
     values |= {key.replace("__", "."): value for key, value in keys.items()}
     return load_job(None, values, model=str(model), data=str(data))
+
+
+@contextmanager
+def _server_environment():
+    """What the server reads as it starts. Forked ranks must not inherit a pool of threads."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+        yield
+
+
+def in_new_process(function, *arguments):
+    """The result of a top-level function, in a process that no earlier test has left anything in."""
+    with _server_environment(), ProcessPoolExecutor(1, _FORKS) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def _rank(environment, arguments, before):
@@ -82,10 +99,7 @@ def start(job, backend="single", ranks=1, offload="none", stop_at=None, before=N
     for rank in range(ranks):
         own = {} if backend == "single" else {"RANK": str(rank), "LOCAL_RANK": str(rank)}
         processes.append(_FORKS.Process(target=_rank, args=(shared | own, arguments, before), daemon=False))
-        with pytest.MonkeyPatch.context() as patch:
-            # Read by the server as it starts. Forked ranks must not inherit a pool of threads.
-            patch.setenv("OMP_NUM_THREADS", "1")
-            patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+        with _server_environment():
             processes[-1].start()
     return processes
 

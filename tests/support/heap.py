@@ -1,0 +1,27 @@
+"""Steps that fragment the heap. They read the resident size, so they need a process of their own."""
+
+import psutil
+import torch
+
+from shardrun.trainer.memory.watch import MemoryWatch, release_memory
+
+
+def _resident():
+    return psutil.Process().memory_info().rss
+
+
+def _freed_by_a_step(watch):
+    """The step leaves 300 MiB of gaps between blocks that stay."""
+    blocks = [torch.ones(2**14) for _ in range(4900)]
+    blocks = blocks[::-50]
+    before = _resident()
+    watch.after_step()
+    return before - _resident()
+
+
+def freed_by_steps(plan, room, steps):
+    """The bytes that go back to the system after each step, if the plan predicts `room` more than is in use now."""
+    release_memory()
+    memory = plan.memory.model_copy(update={"peak": _resident() + room})
+    watch = MemoryWatch(torch.device("cpu"), plan.model_copy(update={"memory": memory}))
+    return [_freed_by_a_step(watch) for _ in range(steps)]
