@@ -45,6 +45,12 @@ def _checked_code(key: str, name: str, tags: dict[str, int]) -> str:
 def set_languages(tokenizer: Any, data: Data) -> dict[str, int]:
     """Makes the tokenizer tag the job's languages. Returns the options that start a generation in the target's."""
     tags = language_tags(tokenizer)
+    if not tags and hasattr(tokenizer, "lang_token_to_id") and not tokenizer.tgt_lang:
+        # M2M100's tokenizer cannot encode a target without a tag, and would decode an unlisted one as text.
+        raise UserError(
+            "The model's tokenizer does not list its language tags, such as __de__, as special tokens. "
+            "Save the published model's tokenizer into the model's folder."
+        )
     for key, attribute in (("source_language", "src_lang"), ("target_language", "tgt_lang")):
         if name := getattr(data, key):
             code = _checked_code(key, name, tags)
