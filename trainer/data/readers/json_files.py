@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.yaml_text import MAX_NESTING
@@ -41,7 +41,26 @@ def _number(text: str) -> float:
     return value
 
 
+class _NotFinite(Exception):
+    """The text has `NaN` or `Infinity`, which Python writes although JSON has neither."""
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise _NotFinite(name)
+
+
 _DECODER = json.JSONDecoder(strict=False, parse_float=_number, parse_constant=lambda name: None)
+_FINITE_DECODER = json.JSONDecoder(strict=False, parse_float=_number, parse_constant=_refuse_constant)
+
+
+def _parse(text: str, start: int, path: Path, reading: Reading) -> tuple[Any, int]:
+    try:
+        return _FINITE_DECODER.raw_decode(text, start)
+    except _NotFinite as name:
+        reading.notify(
+            f"{path} holds {name}, which is no JSON number and is read as null. To keep it, put it in quotes."
+        )
+    return _DECODER.raw_decode(text, start)
 
 
 def _depth(value: Any) -> int:
@@ -54,7 +73,7 @@ def _depth(value: Any) -> int:
 
 def _decode(text: str, start: int, path: Path, reading: Reading) -> tuple[Any, int]:
     try:
-        value, end = _DECODER.raw_decode(text, start)
+        value, end = _parse(text, start, path, reading)
     except RecursionError:
         raise RowError(_TOO_DEEP) from None
     except json.JSONDecodeError:

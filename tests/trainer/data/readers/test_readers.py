@@ -254,6 +254,17 @@ def test_a_faulty_file_is_named_with_its_row(folder, name, content, message):
         read(saved(folder / name, content))
 
 
+@pytest.mark.parametrize("layout", ["{0}\n{0}\n", "[{0}, {0}]"])
+@pytest.mark.parametrize(("word", "said"), [("NaN", 1), ("Infinity", 1), ("-Infinity", 1), ("null", 0)])
+def test_a_number_that_json_lacks_is_null_with_a_notice(folder, layout, word, said):
+    path = saved(folder / "constants.json", layout.format(f'{{"text": "NaN", "call": {{"limit": {word}}}}}'))
+    notices = set()
+    (part,) = find_parts(Source(path=str(path)), "train")
+    rows = [row.values for row in part.rows(Reading(KNOWN, notify=notices.add))]
+    assert rows == [{"text": "NaN", "call": {"limit": None}}] * 2
+    assert [f"holds {word}," in notice for notice in notices] == [True] * said
+
+
 @pytest.mark.parametrize("start", ['{"text": "a"}\n{"text": "', '[{"text": "'])
 def test_a_row_over_the_limit_is_refused_quickly(tmp_path, start):
     path = saved(tmp_path / "huge.jsonl", start + "a" * (MAX_ROW_CHARACTERS + 10))
