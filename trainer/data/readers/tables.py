@@ -44,6 +44,11 @@ def _filled(value: Any) -> bool:
     return value is not None and (not isinstance(value, str) or bool(value.strip()))
 
 
+def _needs_several_cells(reading: Reading) -> bool:
+    """Whether the job picks a later column of a table without a header, so that a single cell can only be a title."""
+    return reading.header is False and max(reading.positions, default=1) > 1
+
+
 def _find_header(rows: Sequence[Sequence[Any]], reading: Reading) -> _Header:
     def rate(index: int, cells: Sequence[Any]) -> _Header:
         names = {column_key(value) for value in cells if isinstance(value, str) and len(value) < 200}
@@ -51,10 +56,11 @@ def _find_header(rows: Sequence[Sequence[Any]], reading: Reading) -> _Header:
         return _Header(known, sum(map(_filled, cells)), -index)
 
     rated = [rate(index, cells) for index, cells in enumerate(rows)]
-    if reading.header is False:  # The first row that has anything stands in for it.
-        return next(
-            (header._replace(known_names=0) for header in rated if header.filled_cells), _Header(0, 0, 0)
-        )
+    if reading.header is False:  # The first row of data stands in for it.
+        filled = [header._replace(known_names=0) for header in rated if header.filled_cells]
+        if _needs_several_cells(reading):
+            filled = [header for header in filled if len(rows[-header.earliness]) > 1] or filled
+        return next(iter(filled), _Header(0, 0, 0))
     if not any(header.known_names for header in rated):
         return next(
             (header for header in rated if header.filled_cells > 1), max(rated, default=_Header(0, 0, 0))
@@ -105,8 +111,9 @@ def _rows(table: Iterable[Cells], skip: int, name: str, unit: Any, reading: Read
     names = [str(value).strip() if _filled(value) else "" for value in header]
     if reading.header is None and not reading.known_columns.intersection(map(column_key, names)):
         _check_header(header, first[1:], f"{name}, {unit} {number}", reading)
-    if reading.header is not False and any(_filled(value) for cells in above for value in cells):
-        reading.notify(f"{name}: the header is on {unit} {number}; what stands above it is not data.")
+    if any(_filled(value) for cells in above for value in cells):
+        start = "the table starts" if reading.header is False else "the header is"
+        reading.notify(f"{name}: {start} on {unit} {number}; what stands above it is not data.")
     for position in reading.positions:
         if position <= len(names) and str(position) not in names:
             names[position - 1] = str(position)
@@ -160,10 +167,12 @@ def _sniff(path: Path, encoding: str, reading: Reading, usual: str) -> tuple[dic
         rows = [cells for _, cells in islice(parsed, _HEADER_WITHIN_ROWS)]
         header = _find_header([[], *rows[1:]] if declared else rows, reading)
         width = len(rows[-header.earliness]) if rows else 0
-        below = [cells for cells in rows[-header.earliness :] if cells]
+        # If there is no header, rows above the start count too, or any separator could make titles of them.
+        below = [cells for cells in rows[0 if reading.header is False else -header.earliness :] if cells]
         # Without a header, commas in a first text look like separators. True ones give every row one width.
         uneven = sum(len(cells) > width if header.known_names else len(cells) != width for cells in below)
-        candidates.append(((header.known_names, header.filled_cells > 1, -uneven), delimiter, header))
+        separates = (width if _needs_several_cells(reading) else header.filled_cells) > 1
+        candidates.append(((header.known_names, separates, -uneven), delimiter, header))
     _, delimiter, header = max(candidates, key=lambda candidate: candidate[0])
     table = _parse(io.StringIO(start), path, delimiter=delimiter)
     _, names = next(islice(table, -header.earliness, None), (0, []))

@@ -1,5 +1,7 @@
 """Tables without a header, and columns by position."""
 
+import re
+
 import openpyxl
 import pytest
 
@@ -9,6 +11,7 @@ from support.tiny import make_model
 
 ROWS = [("good, and fast", "1"), ("slow", "2"), ("good, and fast", "1")]
 BY_NUMBER = {"data__columns": {"text": 1, "label": 2}}
+FORMATS = [("a.tsv", "\t"), ("a.csv", ","), ("a.csv", ";"), ("a.xlsx", "")]
 
 
 @pytest.fixture(scope="module")
@@ -40,15 +43,34 @@ def table(path, rows, separator):
     return path
 
 
-@pytest.mark.parametrize(
-    ("name", "separator"), [("a.tsv", "\t"), ("a.csv", ","), ("a.csv", ";"), ("a.xlsx", "")]
-)
+@pytest.mark.parametrize(("name", "separator"), FORMATS)
 def test_a_missing_header_is_named_and_every_row_can_be_read(read, tmp_path, name, separator):
     file = table(tmp_path / name, ROWS, separator)
     for keys in ({}, BY_NUMBER):
         with pytest.raises(UserError, match=r"the header is missing.*data.header=false"):
             read(file, **keys)
     assert read(file, data__header=False, **BY_NUMBER) == (ROWS, "")
+
+
+@pytest.mark.parametrize(("name", "separator"), FORMATS)
+def test_a_title_above_a_table_without_a_header_is_skipped_with_a_notice(read, tmp_path, name, separator):
+    file = table(tmp_path / name, [("Reviews",), ("May 2024",), (), *ROWS], separator)
+    found, notices = read(file, data__header=False, **BY_NUMBER)
+    assert found == ROWS
+    assert re.search("the table starts on (line|row) 4; what stands above it is not data", notices)
+
+
+@pytest.mark.parametrize(("name", "separator"), FORMATS[:3])
+def test_a_first_row_without_its_label_is_no_title(read, tmp_path, name, separator):
+    file = table(tmp_path / name, [("slow", ""), *ROWS], separator)
+    found, notices = read(file, data__header=False, **BY_NUMBER)
+    assert found == ROWS
+    assert ("1 row set aside" in notices, "the table starts" in notices) == (True, False)
+
+
+def test_a_comma_in_the_last_text_does_not_make_a_title_of_the_rows_before(read, tmp_path):
+    rows = [("slow", "2"), ("fast", "1"), ("good, and fast", "1")]
+    assert read(table(tmp_path / "a.txt", rows, "\t"), data__header=False, **BY_NUMBER) == (rows, "")
 
 
 def test_a_source_has_its_own_say(read, tmp_path):
