@@ -14,12 +14,12 @@ H100, V100 = ("NVIDIA H100 80GB HBM3", (9, 0)), ("Tesla V100-SXM2-32GB", (7, 0))
 CUDA_13_ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 
 
+def unsupported(*_):
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+
 def fake_driver(patch, card=H100, count=1, cuda=12040, linked=lambda first, second: False):
     """NVML as driver 550 answers, with `count` cards. `linked` says which two NVLink joins."""
-
-    def unsupported(*_):
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-
     calls = {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,

@@ -7,7 +7,6 @@ from a server that has done that once, and gives them the variables that `accele
 import json
 import multiprocessing
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -18,6 +17,7 @@ from pathlib import Path
 import pytest
 
 from shardrun.ds_configs import preset
+from shardrun.launcher.runs.generated_files import free_port
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.run.folder import RunFolder
 
@@ -65,12 +65,6 @@ def _rank(environment, arguments, before):
     status = main()
     sys.stdout.flush()
     os._exit(status)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def start(job, backend="single", ranks=1, offload="none", stop_at=None, before=None, scored=False):

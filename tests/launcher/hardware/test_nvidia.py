@@ -8,7 +8,7 @@ import pytest
 
 from shardrun.launcher.hardware import detect_hardware, libraries, nvidia
 from shardrun.launcher.hardware.remembered import profile_this_machine
-from support.gpus import H100, fake_driver, fake_torch
+from support.gpus import H100, fake_driver, fake_torch, unsupported
 
 GIB = 2**30
 CARDS = ("GPU-aa11", "GPU-aa22", "GPU-bb33")
@@ -17,15 +17,8 @@ SLICE = "MIG-cc44"
 
 @pytest.fixture
 def gpus(monkeypatch):
-    def unsupported(*_):
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-
+    fake_driver(monkeypatch, count=len(CARDS))
     calls = {
-        "nvmlInit": lambda: None,
-        "nvmlShutdown": lambda: None,
-        "nvmlSystemGetDriverVersion": lambda: "550.54",
-        "nvmlSystemGetCudaDriverVersion": lambda: 12040,
-        "nvmlDeviceGetCount": lambda: 3,
         "nvmlDeviceGetHandleByIndex": CARDS.__getitem__,
         "nvmlDeviceGetUUID": str,
         "nvmlDeviceGetName": lambda handle: "NVIDIA A100-SXM4-80GB" + " MIG 1g.10gb" * (handle == SLICE),
