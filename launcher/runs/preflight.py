@@ -142,7 +142,7 @@ def preflight(
 
         check_hooks_on(job, spec.tokenizer)
     class_weights(job, data)
-    check_best(job, score_names(job, data), data.eval is not None)
+    check_best(job, score_names(job, data))
     facts = data_facts(job, data)
     if second := find_second_model(job):
         check_second_model(second, spec, data)

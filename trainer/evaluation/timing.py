@@ -12,15 +12,11 @@ from shardrun.trainer.evaluation.text_overlap import ROUGE_NAMES
 _FEWEST_EVALUATIONS = 4
 
 
-def check_best(job: Job, task_scores: Sequence[str], has_rows: bool) -> None:
-    """Raises `UserError` before training if `eval.best` has no rows to score or names no score of this job.
+def check_best(job: Job, task_scores: Sequence[str]) -> None:
+    """Raises `UserError` before training if `eval.best` names no score of this job.
 
     A custom hook's score names are unknown until it runs, so with one any name is accepted.
     """
-    if job.eval.tracked and not has_rows:
-        raise UserError(
-            f"{job.eval.tracking_key} needs rows to score, and none were held out. Set data.eval or data.eval_size."
-        )
     names = ["loss", *task_scores]
     for hook in job.eval.hooks:
         several = {"pass@k": [f"pass@{k}" for k in hook.k], "rouge": ROUGE_NAMES}

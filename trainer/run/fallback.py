@@ -40,11 +40,12 @@ def failed_backends(job: Job) -> dict[str, str]:
 
 def with_fallback(job: Job) -> tuple[Job, dict[str, str]]:
     """Return the job with its run's fallback values pinned, and a reason for each of those keys."""
-    values = _remembered(job)["instead"]
+    saved = _remembered(job)
+    values = saved["instead"]
     reasons = dict.fromkeys(
         values, "The run ran out of memory without this; delete fallback.json to try again."
     )
-    if findings := " ".join(failed_backends(job).values()):
+    if findings := " ".join(saved["failed_backends"].values()):
         reasons |= dict.fromkeys(("backend", "offload"), f"{findings} Delete fallback.json to try again.")
     return job.updated({f"execution.{key}": value for key, value in values.items()}), reasons
 
