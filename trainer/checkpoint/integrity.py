@@ -51,7 +51,7 @@ def verify(folder: Path, ranks: Ranks | None = None, weights_only: bool = False)
         partial(_damage, folder, state), ordered[ranks.rank :: ranks.world_size] if ranks else ordered
     )
     cause = next(filter(None, causes), None)
-    if cause := next(filter(None, ranks.all_gather(cause)), None) if ranks else cause:
+    if cause := ranks.first_found(cause) if ranks else cause:
         raise DamagedCheckpoint(folder, cause)
     return state
 

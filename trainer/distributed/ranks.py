@@ -74,6 +74,10 @@ class Ranks:
         self.beat()
         return values
 
+    def first_found(self, finding: str | None) -> str | None:
+        """Returns the finding of the lowest rank that has one, on every rank. A collective."""
+        return next(filter(None, self.all_gather(finding)), None)
+
     def gather(self, value: T) -> list[T]:
         """Returns every rank's picklable value on rank 0, in rank order, and nothing on the others. A collective."""
         values: list[Any] = [value] * self.world_size if self.is_main else []

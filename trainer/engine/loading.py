@@ -44,7 +44,7 @@ def _place(backend: Backend, spec: ModelSpec, saved: SavedTensors | None) -> Non
     placement = Placement(backend.model, spec, backend.ranks, backend.dtype, plan.shards_weights, bool(saved))
     blocks, check = placement.blocks(backend.packed_dtype), WeightCheck(backend.model, backend.dtype)
     backend.prepare(check.recording(blocks) if plan.shards_weights else blocks)
-    if changed := next(filter(None, backend.ranks.all_gather(check.first_changed(backend.gathered))), None):
+    if changed := backend.ranks.first_found(check.first_changed(backend.gathered)):
         raise BackendError(
             f"The {plan.backend} backend damaged {changed}: its gathered shards differ from what was loaded."
         )

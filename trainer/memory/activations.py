@@ -84,12 +84,12 @@ def _working_bytes(setup: Setup, load: MicroBatchShape, checkpointed: int) -> fl
 
 def _generation_bytes(setup: Setup, load: MicroBatchShape) -> float:
     """Every layer's KV cache, with one layer's pass over the prompts and the scores of each row's next token."""
-    shape, traced, tokens = setup.shape, setup.activations, load.generated_tokens
+    shape, tokens = setup.shape, load.generated_tokens
     prompts = MicroBatchShape(tokens, load.length)
     cache = (len(shape.layers) + 1) * shape.key_value_width * tokens
     # Padded prompts need a mask. Without gradients, a layer holds about two thirds of what it would save.
     elements = cache + tokens * load.length
-    layer = (traced.saved_when_tiled if setup.tile_tokens else traced.saved).largest(prompts)
+    layer = setup.saved.largest(prompts)
     rows = tokens / (setup.job.eval.max_new_tokens + 1)
     return elements * setup.element_bytes + 2 / 3 * layer + 12 * rows * shape.vocabulary
 
@@ -102,7 +102,7 @@ def offloaded_activation_bytes(setup: Setup, load: MicroBatchShape) -> float:
 def activation_bytes(setup: Setup, load: MicroBatchShape, checkpointed: int) -> ActivationPeaks:
     """Predicts the activations, with activation checkpointing in the first `checkpointed` layers."""
     traced, copies = setup.activations, _attention_copies(setup, load)
-    kept = traced.saved_when_tiled if setup.tile_tokens else traced.saved
+    kept = setup.saved
     inputs = traced.inputs.total(load, stop=checkpointed)
     if setup.activation_offload and setup.device.kind == "cuda":
         inputs = min(inputs, _INPUTS_IN_FLIGHT * traced.inputs.largest(load))

@@ -24,7 +24,7 @@ from shardrun.trainer.model.forward.unpadding import can_unpad
 from shardrun.trainer.model.fused_modules import FusedMlp, FusedNorm, replacements
 from shardrun.trainer.model.mixtures import experts_per_token, stacked_experts, stacks_of
 from shardrun.trainer.model.recurrent import chunk_length, kernel_packages, mixers_of
-from shardrun.trainer.model.skeleton import build_skeleton, layers_of, prepare_for_text, quantizable
+from shardrun.trainer.model.skeleton import base_of, build_skeleton, layers_of, prepare_for_text, quantizable
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.model.tiling import tileable
 
@@ -67,7 +67,7 @@ def _estimated(layers: Sequence[nn.Module], hidden: int, heads: int, size: int, 
 
 def measure_modules(model: Any, layers: Sequence[nn.Module], quantized_names: Collection[str]) -> ModelShape:
     """Measures a model that is already built. It replaces weights and modules, so `model` is unusable afterwards."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = base_of(model)
     config = base.config.get_text_config() if not base.config.is_encoder_decoder else base.config
     modules = dict(base.named_modules()) | dict(model.named_modules())
     linear = [modules[name].weight for name in quantized_names if not isinstance(modules[name], Experts)]

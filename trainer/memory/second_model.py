@@ -38,9 +38,7 @@ def with_second_model(memory: Memory, setup: Setup, load: MicroBatchShape) -> Me
         state = ModelStateBytes(weights, 0, 0, buffers, buffers, 0, 0)
         alone = predict_memory(own, state, load, len(shape.layers), memory.capacity, memory.host_capacity)
         return alone if alone.peak > memory.peak else memory
-    layer_pass = (own.activations.saved_when_tiled if own.tile_tokens else own.activations.saved).largest(
-        load
-    )
+    layer_pass = own.saved.largest(load)
     chunk = min(load.tokens, divergence_chunk_labels(shape.vocabulary, setup.device.kind))
     logits = 4 * DIVERGENCE_COPIES * chunk * shape.vocabulary
     activations = round(2 * load.tokens * shape.hidden_size * own.element_bytes + max(layer_pass, logits))

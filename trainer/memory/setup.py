@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from shardrun.trainer.config.job import Job, Precision
 from shardrun.trainer.config.plan import FusedKernel, Layout
 from shardrun.trainer.memory.device import Device
-from shardrun.trainer.memory.shape import Activations, ModelShape, Numerics, ParameterCounts
+from shardrun.trainer.memory.shape import Activations, LayerCosts, ModelShape, Numerics, ParameterCounts
 
 # Bytes for each weight. NF4 adds an 8-bit scale for every 64 weights, and an fp32 one for every 256 scales.
 NF4_SCALE_BYTES = 1 / 64 + 4 / (64 * 256)
@@ -44,6 +44,11 @@ class Setup:
             variant, self.shape.activations[variant]
         )
         return traced.with_state_kernels if self.state_kernels else traced
+
+    @property
+    def saved(self) -> LayerCosts:
+        """What each layer keeps for the backward pass, less what tiles compute again."""
+        return self.activations.saved_when_tiled if self.tile_tokens else self.activations.saved
 
     @property
     def fuses_layers(self) -> bool:

@@ -54,7 +54,8 @@ def _verdicts(
                 yield "flash_attention", checks.flash_attention(size, windowed, softcap, sinks)
 
 
-def _without(plan: Plan, failed: dict[str, str]) -> Plan:
+def without_kernels(plan: Plan, failed: dict[str, str]) -> Plan:
+    """The plan without the kernels that `failed` names, each with what its check found."""
     kept = [name for name in plan.fused_kernels if name not in failed]
     changes: dict[str, Any] = {"fused_kernels": kept, "failed_checks": plan.failed_checks | failed}
     reasons = dict(plan.reasons)
@@ -77,7 +78,9 @@ def install_kernels(model: Any, job: Job, plan: Plan, ranks: Ranks) -> Plan:
     swaps = list(replacements(model)) if swapping else []
     checks = KernelChecks(ranks.device, DTYPES[plan.precision], plan.tf32)
     mine = {name: objection for name, objection in _verdicts(model, swaps, job, plan, checks) if objection}
-    plan = _without(plan, {name: why for found in ranks.all_gather(mine) for name, why in found.items()})
+    plan = without_kernels(
+        plan, {name: why for found in ranks.all_gather(mine) for name, why in found.items()}
+    )
     for path, module in swaps:
         name = "rms_norm" if isinstance(module, FusedNorm) else "gated_activation"
         if name in plan.fused_kernels:

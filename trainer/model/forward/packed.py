@@ -18,6 +18,7 @@ from shardrun.trainer.model.forward.attention import PACKED
 from shardrun.trainer.model.forward.base import CrossEntropy, Forward, LogProbs, ModelRunner
 from shardrun.trainer.model.forward.causal import CausalForward
 from shardrun.trainer.model.forward.chunked import ChunkedForward
+from shardrun.trainer.model.forward.kernels import without_kernels
 from shardrun.trainer.model.forward.last_layer import LastMlpOnLabels
 from shardrun.trainer.model.forward.packable import (
     config_objection,
@@ -67,12 +68,6 @@ def _without_state_kernels(plan: Plan, objection: str) -> Plan:
     return plan.model_copy(update={"state_kernels": False, "failed_checks": failed, "reasons": reasons})
 
 
-def _without_flash(plan: Plan, objection: str) -> Plan:
-    reasons = plan.reasons | {"attention": f"The flash kernel failed its check: {objection}."}
-    failed = plan.failed_checks | {"flash_attention": objection}
-    return plan.model_copy(update={"attention": "sdpa", "failed_checks": failed, "reasons": reasons})
-
-
 class PackedForward(ChunkedForward):
     """Lays a micro-batch's examples end to end in one row. The model must have the `PACKED` attention.
 
@@ -118,7 +113,10 @@ class PackedForward(ChunkedForward):
                 return packed, plan
             if not plan.state_kernels and plan.attention != "flash":
                 return objection
-            plan = (_without_state_kernels if plan.state_kernels else _without_flash)(plan, objection)
+            if plan.state_kernels:
+                plan = _without_state_kernels(plan, objection)
+            else:
+                plan = without_kernels(plan, {"flash_attention": objection})
 
     @classmethod
     def for_model(

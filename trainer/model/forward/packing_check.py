@@ -82,7 +82,7 @@ class PackingCheck:
 
     def _agreed(self, objection: str | None) -> str | None:
         """The objection of the lowest rank that has one, on every rank. A collective."""
-        return next(filter(None, self.runner.ranks.all_gather(objection)), None)
+        return self.runner.ranks.first_found(objection)
 
     def _attempt(self, forward: Forward, inputs: Inputs) -> Tensor | str:
         """Each label's log-probability, or why the pass failed."""
