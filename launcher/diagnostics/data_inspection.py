@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from shardrun.trainer.batching.facts import data_facts
+from shardrun.trainer.batching.sampler import steps_per_epoch
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.examples import PreparedData, read_group
 from shardrun.trainer.data.prepare.splits import prepare_data
@@ -125,7 +126,7 @@ def inspect_data(job: Job, rows: int = 3) -> dict[str, Any]:
         },
         "max_length": encoder.max_length,
         "examples_per_epoch": facts.examples_per_epoch,
-        "steps_per_epoch": -(-facts.examples_per_epoch // job.train.global_batch_size),
+        "steps_per_epoch": steps_per_epoch(job, facts.examples_per_epoch),
         "shared_prefix": {"tokens": facts.shared_prefix, "share": facts.shared_prefix / facts.mean_length},
         "label_names": list(data.label_names),
         "fingerprint": data.fingerprint,

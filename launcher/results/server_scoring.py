@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from shardrun.trainer.config.text_table import visible
 from shardrun.trainer.data.chat.call_format import MalformedCall, call_format, write_calls
 from shardrun.trainer.data.chat.findings import Findings
 from shardrun.trainer.data.chat.tools import read_calls
-from shardrun.trainer.data.examples import Split
+from shardrun.trainer.data.examples import Split, examples_by_row
 from shardrun.trainer.data.readers.rows import RowError, listing
 from shardrun.trainer.data.scored_chats import ScoredChat
 from shardrun.trainer.evaluation.generation import GenerationRequest
@@ -139,7 +139,7 @@ def score_server(server: Server, job: Job, split: Split, predictions: Path) -> d
     assert isinstance(predictor, TextGenerator)
     predictor.check_lengths(split, _warn)
     writer, hooks, count = _ServerWriter(server, predictor), Hooks(job, _warn), 0
-    rows = (list(members) for _, members in groupby(range(len(split)), key=split.rows.__getitem__))
+    rows = examples_by_row(split)
     with activity("Asking the server"), predictions.open("w", encoding="utf-8", errors="replace") as file:
         while some := list(islice(rows, _ROWS_PER_ROUND)):
             report(f"{some[0][0]:,} of {len(split):,} examples")

@@ -1,6 +1,5 @@
 """Puts a chat together from a row's columns: its messages or prompt and response, system prompt and tools."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,6 +24,7 @@ from shardrun.trainer.data.readers.rows import (
     as_text,
     cell,
     joined_text,
+    json_text,
     keyed,
     structured,
 )
@@ -67,10 +67,6 @@ def _history(value: Any, findings: Findings) -> list[Message]:
 
 def _is_parts(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "type" in value[0]
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
 
 
 class ChatReader:
@@ -125,9 +121,9 @@ class ChatReader:
                 own = found.pop() if found[-1]["role"] == role else {}
                 results, message, value = results + found, message | own, own.get("content")
             elif isinstance(value, list) and len(columns) > 1:
-                value = "\n".join(item if isinstance(item, str) else _as_json(item) for item in value)
+                value = "\n".join(item if isinstance(item, str) else json_text(item) for item in value)
             elif isinstance(value, dict) and (role == "assistant" or len(columns) > 1):
-                value = _as_json(value)
+                value = json_text(value)
             texts.append(as_text(value, repr(name)))
         if results or "tool_calls" in message:
             self._findings.corrections.add("tool-contents")

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby, pairwise, takewhile
+from itertools import groupby, pairwise
 from typing import Any
 
 from shardrun.trainer.config.errors import UserError
@@ -23,6 +23,7 @@ from shardrun.trainer.data.preferences.ranked import detect_supervised
 from shardrun.trainer.data.readers.rows import RowError, SetAside, listing
 from shardrun.trainer.data.row_encoder import TOO_LONG, Encoded, EncodedRow, Piece, RowEncoder, RowFormat
 from shardrun.trainer.data.scored_chats import ScoredChat, row_template
+from shardrun.trainer.data.shared_start import shared_length
 from shardrun.trainer.data.tokenizer import Tokenizer
 
 _TEXT_WINDOW = 2048
@@ -165,8 +166,7 @@ class CausalEncoder(RowEncoder):
             ids = self._ids(text)
 
             def shared(at: int) -> int:
-                pairs = zip(self._ids(text[:at]), ids, strict=False)
-                return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+                return shared_length(self._ids(text[:at]), ids)
 
             return ids, [(shared(start), shared(end)) for start, end in spans]
         tokens = self._tokenize(text)

@@ -24,7 +24,8 @@ def is_lone_reply(messages: list[Message]) -> bool:
     )
 
 
-def _whole_numbers(row: Mapping[str, Any], column: str, length: int | None = None) -> list[int]:
+def whole_numbers(row: Mapping[str, Any], column: str, length: int | None = None) -> list[int]:
+    """Reads a cell that holds a list such as token ids, with `length` entries if given. Raises `RowError`."""
     values = structured(cell(row, column)) or []
     if not isinstance(values, list) or not all(isinstance(value, int) for value in values):
         raise RowError(f"{column} should be a list of whole numbers. Fix it")
@@ -87,14 +88,14 @@ class CausalFormat:
         return Document(text, row.get(LAST_PASSAGE, True))
 
     def _tokens(self, row: dict[str, Any]) -> Tokens:
-        ids = _whole_numbers(row, "input_ids")
-        labels = ids if row.get("labels") in (None, "") else _whole_numbers(row, "labels", len(ids))
+        ids = whole_numbers(row, "input_ids")
+        labels = ids if row.get("labels") in (None, "") else whole_numbers(row, "labels", len(ids))
         for name in _MASKS:
             if row.get(name):
-                mask = _whole_numbers(row, name, len(ids))
+                mask = whole_numbers(row, name, len(ids))
                 labels = [label if trained else -100 for label, trained in zip(labels, mask, strict=True)]
         if row.get("attention_mask"):
-            kept = [at for at, real in enumerate(_whole_numbers(row, "attention_mask", len(ids))) if real]
+            kept = [at for at, real in enumerate(whole_numbers(row, "attention_mask", len(ids))) if real]
             ids, labels = [ids[at] for at in kept], [labels[at] for at in kept]
         if all(label == -100 for label in labels[1:]):
             raise SetAside("no token has a label")

@@ -1,7 +1,8 @@
 """The types through which the training loop, the planner and evaluation see prepared data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
@@ -90,6 +91,12 @@ def read_group(split: Split, index: int) -> Group:
     return Group(
         tuple(split[at] for at in range(start, end)), index, columns=split.details(start).get("columns", {})
     )
+
+
+def examples_by_row(split: Split, examples: range | None = None) -> Iterator[list[int]]:
+    """Yields the indices of each row's examples, among `examples` or else in the whole split."""
+    indices = range(len(split)) if examples is None else examples
+    return (list(row) for _, row in groupby(indices, key=split.rows.__getitem__))
 
 
 def group_sources(split: Split) -> np.ndarray:

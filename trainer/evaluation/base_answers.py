@@ -1,8 +1,8 @@
 """What a model answers before it is trained, which the report shows beside what it answers afterwards."""
 
-from itertools import groupby, islice
+from itertools import islice
 
-from shardrun.trainer.data.examples import Split
+from shardrun.trainer.data.examples import Split, examples_by_row
 from shardrun.trainer.evaluation.predictor import Predictor, TextGenerator
 from shardrun.trainer.evaluation.runner import Runner
 from shardrun.trainer.run.files import to_json
@@ -16,8 +16,7 @@ def save_base_answers(runner: Runner, predictor: Predictor, split: Split) -> Non
     job = predictor.job
     if not isinstance(predictor, TextGenerator) or not (job.eval.hooks or predictor.metrics()):
         return
-    grouped = groupby(range(len(split)), key=split.rows.__getitem__)
-    rows = [list(members) for _, members in islice(grouped, SAMPLE_ROWS)]
+    rows = list(islice(examples_by_row(split), SAMPLE_ROWS))
     predictor.check_lengths(split, runner.warn)
     # Without hooks a row is generated once, and not for each of its turns or samples.
     plain = type(predictor)(job.updated({"eval.hooks": []}), predictor.spec)

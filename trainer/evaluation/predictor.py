@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import groupby, islice
+from itertools import islice
 from typing import Any, ClassVar
 
 import numpy as np
 
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.chat.messages import Message
-from shardrun.trainer.data.examples import IGNORED, Example, Group, Split
+from shardrun.trainer.data.examples import IGNORED, Example, Group, Split, examples_by_row
 from shardrun.trainer.data.readers.rows import RowError
 from shardrun.trainer.data.row_encoder import Encoded
 from shardrun.trainer.data.scored_chats import ScoredChat
@@ -119,8 +119,8 @@ class TextGenerator(Predictor):
             return
         self._checked.append(split)
         limit, lengths = self.job.eval.max_new_tokens, []
-        for _, row in groupby(range(len(split)), key=split.rows.__getitem__):
-            index = self.scored_example(list(row))
+        for row in examples_by_row(split):
+            index = self.scored_example(row)
             if (prompt := self.prompt_of(split[index], split.details(index))) is not None:
                 start = 0 if self.spec.config.is_encoder_decoder else len(prompt)
                 lengths.append(int(np.count_nonzero(split[index].labels[start:] != IGNORED)))

@@ -4,13 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import groupby
 from pathlib import Path
 from typing import TextIO
 
 import numpy as np
 
-from shardrun.trainer.data.examples import Split, group_sources, read_group
+from shardrun.trainer.data.examples import Split, examples_by_row, group_sources, read_group
 from shardrun.trainer.evaluation.hooks import Hooks, sampling
 from shardrun.trainer.evaluation.predictor import Predictor, TextGenerator
 from shardrun.trainer.evaluation.runner import Runner
@@ -74,7 +73,7 @@ def score_split(runner: Runner, predictor: Predictor, split: Split, predictions:
                 continue
             examples = range(starts[indices.start], starts[indices.stop])
             logits = dict(zip(examples, (each for output in outputs for each in output.logits), strict=False))
-            rows = [list(members) for _, members in groupby(examples, key=split.rows.__getitem__)]
+            rows = list(examples_by_row(split, examples))
             found = predictor.predict_split(runner, split, rows, logits)
             with runner.unwatched():
                 for scored in found if file else ():

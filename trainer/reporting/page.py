@@ -15,14 +15,13 @@ from shardrun.trainer.config.units import format_duration, format_size
 from shardrun.trainer.reporting import charts
 from shardrun.trainer.reporting.charts import Chart, Point, Series, draw, format_number
 from shardrun.trainer.reporting.summary import (
-    Event,
     RunSummary,
     differing,
     is_number,
     side_by_side,
     summarize,
 )
-from shardrun.trainer.run.events import STEP_FIELDS
+from shardrun.trainer.run.events import STEP_FIELDS, Event
 from shardrun.trainer.run.files import write_text
 from shardrun.trainer.run.folder import RunFolder
 

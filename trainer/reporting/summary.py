@@ -14,10 +14,9 @@ from shardrun.trainer.config.job import Lora
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.config.traits import TASKS
 from shardrun.trainer.reporting.classes import ClassReport, class_report
+from shardrun.trainer.run.events import Event
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.folder import BASE_PREDICTIONS, RunFolder
-
-Event = dict[str, Any]
 
 _SAMPLES = 8
 _RECENT_STEPS = 10

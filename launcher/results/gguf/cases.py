@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from shardrun.trainer.checkpoint.export_check import why_no_room
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.examples import Split
+from shardrun.trainer.data.examples import Split, examples_by_row
 from shardrun.trainer.data.prepare.splits import prepare_data, prepare_split
 from shardrun.trainer.data.scored_chats import ScoredChat
 from shardrun.trainer.data.tokenizer import Tokenizer
@@ -82,7 +81,7 @@ def choose_cases(job: Job, spec: ModelSpec) -> list[Case]:
     """A few of the run's rows, spread evenly. A model with a chat template always gets a chat among them."""
     tokenizer, cases = spec.tokenizer, []
     if split := _rows(job, spec):
-        rows = [list(row) for _, row in groupby(range(len(split)), key=split.rows.__getitem__)]
+        rows = list(examples_by_row(split))
         cases = [
             _case(split, rows[at], tokenizer) for at in sorted({n * len(rows) // _ROWS for n in range(_ROWS)})
         ]

@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 import torch
 
@@ -16,6 +15,7 @@ from shardrun.launcher.results.gguf.cases import Case
 from shardrun.launcher.results.gguf.server import LlamaServer
 from shardrun.launcher.results.http_json import ServerError
 from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.data.shared_start import shared_length
 from shardrun.trainer.data.tokenizer import Tokenizer
 
 _TOP_TOKENS = 20
@@ -53,12 +53,8 @@ class Cost:
         )
 
 
-def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
-
-
 def _leading(ids: Sequence[int], token: int | None) -> int:
-    return _shared(ids, [token] * len(ids))
+    return shared_length(ids, [token] * len(ids))
 
 
 def _check_prompt(server: LlamaServer, case: Case, tokenizer: Tokenizer) -> None:
@@ -83,13 +79,13 @@ def _check_prompt(server: LlamaServer, case: Case, tokenizer: Tokenizer) -> None
         )
     wanted, text = case.text.removeprefix(bos), text.removeprefix(bos)
     if text != wanted:
-        start = max(0, _shared(text, wanted) - 20)
+        start = max(0, shared_length(text, wanted) - 20)
         raise CheckError(
             f"the chat template gives another prompt for {case.origin}: the server writes "
             f"{text[start : start + 70]!r} where training had {wanted[start : start + 70]!r}",
             "Update llama.cpp, or train on rows and a model.chat_template that it writes alike",
         )
-    at, names = _shared(ids, case.ids), tokenizer.hf.convert_ids_to_tokens
+    at, names = shared_length(ids, case.ids), tokenizer.hf.convert_ids_to_tokens
     raise CheckError(
         f"the token ids differ for {case.origin}: from position {at} the server has {ids[at : at + 4]} "
         f"{names(ids[at : at + 4])}, and training {case.ids[at : at + 4]} {names(case.ids[at : at + 4])}",

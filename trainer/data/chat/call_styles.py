@@ -1,10 +1,10 @@
 """Rewrites a chat's tool calls into the forms that particular templates need."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 from shardrun.trainer.data.chat.messages import Message
+from shardrun.trainer.data.readers.rows import json_text
 
 
 def styled_calls(messages: Sequence[Message], text_arguments: bool, with_ids: bool) -> list[Message]:
@@ -17,9 +17,7 @@ def styled_calls(messages: Sequence[Message], text_arguments: bool, with_ids: bo
             for number, call in enumerate(calls):
                 function = call["function"]
                 if text_arguments and not isinstance(function["arguments"], str):
-                    function["arguments"] = json.dumps(
-                        function["arguments"], ensure_ascii=False, default=str, skipkeys=True
-                    )
+                    function["arguments"] = json_text(function["arguments"])
                 if with_ids:
                     call["was"], call["id"] = call.get("id"), f"c{index:05d}{number:03d}"
             unanswered = [{**call} for call in calls]

@@ -1,6 +1,5 @@
 """Reads a message's content: text, or the parts in which the APIs hold text, reasoning, tool calls and results."""
 
-import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +8,7 @@ from shardrun.trainer.data.chat.findings import Findings
 from shardrun.trainer.data.chat.tools import Call, read_calls
 from shardrun.trainer.data.fields import is_filled
 from shardrun.trainer.data.readers.chat_keys import CONTENT_KEYS
-from shardrun.trainer.data.readers.rows import RowError, as_text, column_key, keyed
+from shardrun.trainer.data.readers.rows import RowError, as_text, column_key, json_text, keyed
 
 # OpenAI, Anthropic and LLaMA-Factory name a part's kind in `type`. Gemini and Bedrock use the name as its key.
 _CALLS = ("tool_use", "tooluse", "tool_call", "function_call", "functioncall")
@@ -32,10 +31,6 @@ class Content:
     calls: list[Call] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)
     """A message with the role `tool` for each result."""
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
 
 
 def _kind(part: dict[str, Any]) -> str:
@@ -65,7 +60,7 @@ def _read_result(written: Any, kind: str, findings: Findings) -> dict[str, Any]:
     findings.account(written, ("type", "name", key, id_key, *outcome), _PREFIX)
     value = result.get(key)
     if kind == "toolresult" and isinstance(value, list):
-        value = [_as_json(p["json"]) if isinstance(p, dict) and "json" in p else p for p in value]
+        value = [json_text(p["json"]) if isinstance(p, dict) and "json" in p else p for p in value]
         text = read_content(value, "user", findings).text
     else:
         text = read_content(value, "tool", findings).text
@@ -136,9 +131,9 @@ def read_content(value: Any, role: str, findings: Findings) -> Content:
         are_parts = all(map(_is_result_part, value))
         if are_parts != all(isinstance(p, dict) and not {"type", "text"}.isdisjoint(keyed(p)) for p in value):
             findings.corrections.add("tool-contents")
-        value = value if are_parts else _as_json(value)
+        value = value if are_parts else json_text(value)
     if not isinstance(value, list):
-        return Content(as_text(_as_json(value) if isinstance(value, dict) else value, "its content"))
+        return Content(as_text(json_text(value) if isinstance(value, dict) else value, "its content"))
     content = Content()
     content.text = "".join(
         _read_part(part, content, findings) if isinstance(part, dict) else as_text(part, "a part's text")

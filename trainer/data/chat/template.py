@@ -100,8 +100,8 @@ class ChatTemplate:
         self.end_of_turn: str | None = min(places)[2] if places else None
         """The special token that ends a reply, if the template has one."""
         closing = self._tail.partition(self.end_of_turn)[:2] if self.end_of_turn else [self._tail.rstrip()]
-        """The text after a reply's content that is trained with it, up to and including `end_of_turn`."""
         self.closing = "".join(closing)
+        """The text after a reply's content that is trained with it, up to and including `end_of_turn`."""
         # Some templates close the reply's text with one token, and then every turn with EOS.
         longer = self.closing + (tokenizer.eos_token or "")
         if (

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardrun.trainer.data.causal_detection import detect_format
-from shardrun.trainer.data.causal_formats import CausalFormat
+from shardrun.trainer.data.causal_formats import CausalFormat, whole_numbers
 from shardrun.trainer.data.causal_preferences import VERDICTS
 from shardrun.trainer.data.causal_records import Chat, Record
 from shardrun.trainer.data.chat.messages import flag_value
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.fields import RowFields, column_uses, is_filled
-from shardrun.trainer.data.preferences.ranked import replying, scoring_from, token_ids
+from shardrun.trainer.data.preferences.ranked import replying, scoring_from
 from shardrun.trainer.data.readers.rows import Row, RowError, SetAside
 from shardrun.trainer.data.row_encoder import Roles
 
@@ -57,7 +57,7 @@ class JudgedFormat:
                 "Write true or 1 for a good reply, and false or 0 for a bad one"
             )
         if self.reply_format is None:
-            record: Record = replying(token_ids(row, "prompt_ids"), token_ids(row, "completion_ids"))
+            record: Record = replying(whole_numbers(row, "prompt_ids"), whole_numbers(row, "completion_ids"))
         else:
             record = self.reply_format.read(without_verdicts(row, self.verdict))
         if isinstance(record, Chat):

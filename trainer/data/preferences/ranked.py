@@ -1,21 +1,22 @@
 """The row format of a prompt with several replies, of which some are preferred to others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, takewhile
+from itertools import chain
 from typing import Any
 
 from shardrun.trainer.data.causal_chats import lift_request
 from shardrun.trainer.data.causal_detection import detect_format
-from shardrun.trainer.data.causal_formats import CausalFormat
+from shardrun.trainer.data.causal_formats import CausalFormat, whole_numbers
 from shardrun.trainer.data.causal_records import Chat, Continuation, Record, Tokens
 from shardrun.trainer.data.chat.messages import Message
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED
 from shardrun.trainer.data.fields import RowFields, column_uses, is_harmless
 from shardrun.trainer.data.preferences.layouts import find_layout, is_whole_chat, number_in, take_apart
-from shardrun.trainer.data.readers.rows import Row, RowError, SetAside, as_text, cell, structured
+from shardrun.trainer.data.readers.rows import Row, RowError, SetAside, as_text
 from shardrun.trainer.data.row_encoder import Roles
+from shardrun.trainer.data.shared_start import shared_length
 
 ROLES = ("messages", "tools", "prompt", "response", "chosen", "rejected")
 EQUAL = "the replies are the same"
@@ -36,19 +37,6 @@ class Replies:
     margin: float | None = None
     """By how much a reward model should prefer one to another."""
     fields: RowFields = field(default=RowFields({}))
-
-
-def _shared_length(sequences: Sequence[Sequence[Any]]) -> int:
-    columns = zip(*sequences, strict=False)
-    return sum(1 for _ in takewhile(lambda items: all(item == items[0] for item in items), columns))
-
-
-def token_ids(row: Mapping[str, Any], column: str) -> list[int]:
-    """Reads a cell that holds a list of token ids. Raises `RowError`."""
-    ids = structured(cell(row, column)) or []
-    if not isinstance(ids, list) or not all(isinstance(each, int) for each in ids):
-        raise RowError(f"{column} should be a list of whole numbers. Fix it")
-    return ids
 
 
 def replying(prompt: list[int], reply: list[int]) -> Tokens:
@@ -72,7 +60,7 @@ def _said(message: Message) -> tuple[Any, ...]:
 def _after_shared_start(chats: Sequence[Chat]) -> list[Chat]:
     """Makes the messages that all the chats share their prompt."""
     said = [[_said(message) for message in chat.messages] for chat in chats]
-    start = _shared_length(said)
+    start = shared_length(*said)
     if all(len(each) == start for each in said):
         raise SetAside(EQUAL)
     if any(len(each) == start or each[start][0] != "assistant" for each in said):
@@ -85,7 +73,7 @@ def _after_shared_start(chats: Sequence[Chat]) -> list[Chat]:
 
 def _continuations(texts: Sequence[str]) -> list[Record]:
     """Cuts texts that each hold the prompt too: at the last turn that they share, or else the last whole word."""
-    shared = texts[0][: _shared_length(texts)]
+    shared = texts[0][: shared_length(*texts)]
     end = shared.rfind(_TURN) + len(_TURN) if _TURN in shared else max(0, *map(shared.rfind, " \n"))
     if not all(text[end:].strip() for text in texts):
         raise SetAside("there is no reply to train on")
@@ -110,10 +98,10 @@ class RankedFormat:
         return {role: names for role, names in own.items() if role != "response"} | dict(self.layout)
 
     def _ids(self, row: dict[str, Any]) -> Replies:
-        prompt = token_ids(row, "prompt_ids") if "prompt" in self.layout else []
-        replies = [token_ids(row, name) for name in ("chosen_ids", "rejected_ids")]
+        prompt = whole_numbers(row, "prompt_ids") if "prompt" in self.layout else []
+        replies = [whole_numbers(row, name) for name in ("chosen_ids", "rejected_ids")]
         if not prompt:
-            shared = max(0, min(_shared_length(replies), *(len(reply) - 1 for reply in replies)))
+            shared = max(0, min(shared_length(*replies), *(len(reply) - 1 for reply in replies)))
             prompt, replies = replies[0][:shared], [reply[shared:] for reply in replies]
         return Replies([replying(prompt, reply) for reply in replies], [1, 0])
 
@@ -180,7 +168,7 @@ def _reply_format(columns: Columns, layout: Roles) -> CausalFormat | None:
             tools = {"tools": sides.find("tools", ())} if "tools" in given else {}
             return CausalFormat("chat", {"response": (_REPLY,), **tools})
         texts = [part.replies for part in parts if all(isinstance(reply, str) for reply in part.replies)]
-        holds_prompt = 2 * sum(" " in each[0][: _shared_length(each)].strip() for each in texts) > len(parts)
+        holds_prompt = 2 * sum(" " in each[0][: shared_length(*each)].strip() for each in texts) > len(parts)
         has_others = any(name not in (_REPLY, "margin") and not is_harmless(name) for name in sides.names)
         if given or not texts or (has_others and not holds_prompt):
             raise

@@ -120,6 +120,11 @@ def as_text(value: Any, what: str) -> str:
     return str(value)
 
 
+def json_text(value: Any) -> str:
+    """Writes a list or an object as the JSON that is trained on."""
+    return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+
+
 def joined_text(row: Mapping[str, Any], columns: Iterable[str], separator: str = "\n\n") -> str:
     """Joins the columns' non-empty texts. A cell that holds a list of sentences counts as one text."""
     parts = []
