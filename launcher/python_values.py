@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.job import Source
 from shardrun.trainer.config.job_file import JobSource, Overrides, parsed_overrides
 from shardrun.trainer.config.yaml_text import read_mapping
 from shardrun.trainer.run.checksums import file_checksum

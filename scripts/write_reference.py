@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from shardrun.trainer.config import data
 from shardrun.trainer.config import job as schema
 from shardrun.trainer.config.job_file import dotted_keys
 from shardrun.trainer.config.job_schema import job_schema
@@ -82,11 +83,9 @@ def reference() -> str:
             pair for pair in keys.items() if pair[0].startswith(f"{name}.") and not pair[0].startswith(lists)
         ]
         parts.append(table(f"`{name}`", inner, keys[name].description or ""))
-    roles = ", ".join(f"`{role}`" for role in typing.get_args(schema.Role))
+    roles = ", ".join(f"`{role}`" for role in typing.get_args(data.Role))
     source = "An entry of `data.train`, `data.eval` or `data.test`: a path, or these keys."
-    parts.append(
-        table("A source", own_keys(schema.Source), f"{source}\n\nThe roles in `columns` are {roles}.")
-    )
+    parts.append(table("A source", own_keys(data.Source), f"{source}\n\nThe roles in `columns` are {roles}."))
     parts.append(table("A hook", own_keys(schema.Hook), "An entry of `eval.hooks`: a name, or these keys."))
     second = "`objective.teacher` or `objective.reference`: a name, or these keys."
     parts.append(table("A second model", own_keys(FrozenModel), second))

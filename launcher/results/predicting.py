@@ -11,9 +11,10 @@ from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
+from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.decoding import print_once, read_text
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.job import Job, Source
+from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.text_table import visible
 from shardrun.trainer.data.causal_encoder import CausalEncoder
 from shardrun.trainer.data.chat.tools import Tool, read_tools

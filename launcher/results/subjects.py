@@ -9,8 +9,9 @@ from typing import Any
 
 from shardrun.launcher.results import models
 from shardrun.trainer.checkpoint.base_model import check_same_model, fingerprint, without_adapter
+from shardrun.trainer.config.data import Data
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.job import Data, Job, Model
+from shardrun.trainer.config.job import Job, Model
 from shardrun.trainer.config.job_file import Overrides, load_job
 from shardrun.trainer.config.model_files import ModelFiles, find_model
 from shardrun.trainer.run.files import read_json

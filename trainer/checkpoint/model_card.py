@@ -10,7 +10,8 @@ import jinja2
 from huggingface_hub import ModelCardData
 
 from shardrun.trainer.checkpoint.serving import beyond_lora, vllm_command
-from shardrun.trainer.config.job import Job, Source
+from shardrun.trainer.config.data import Source
+from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import ModelFiles
 from shardrun.trainer.config.text_table import visible
 from shardrun.trainer.config.units import format_duration, format_size

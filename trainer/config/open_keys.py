@@ -7,7 +7,8 @@ began before the key existed.
 from collections.abc import Mapping
 from typing import Any
 
-from shardrun.trainer.config.job import Data, Job
+from shardrun.trainer.config.data import Data
+from shardrun.trainer.config.job import Job
 
 OPEN_KEYS = ("problem", "stratify", "word_split", "source_language", "target_language")
 

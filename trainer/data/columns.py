@@ -4,7 +4,8 @@ import difflib
 import re
 from collections.abc import Mapping, Sequence
 
-from shardrun.trainer.config.job import Job, Source
+from shardrun.trainer.config.data import Source
+from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.readers.rows import Row, RowError, column_key, keyed, listing
 
 

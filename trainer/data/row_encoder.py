@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
+from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.job import Job, Source
+from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.columns import Columns, given_columns, position_of
 from shardrun.trainer.data.examples import Example, Group, Split
 from shardrun.trainer.data.fields import RowFields, column_uses

@@ -7,8 +7,9 @@ from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 
+from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.job import Job, Source
+from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.data.fields import FieldUse, unused_field_notices
 from shardrun.trainer.data.prepare.bookmark import Bookmark

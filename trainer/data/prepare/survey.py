@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from shardrun.trainer.config.data import Data, Source
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.job import Data, Source
 from shardrun.trainer.data.columns import Columns, given_columns
 from shardrun.trainer.data.fields import FieldCounter
 from shardrun.trainer.data.prepare.hold_out import held_out_count, shuffled, stratified

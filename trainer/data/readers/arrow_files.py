@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.job import Source
 from shardrun.trainer.config.packages import require_package
 from shardrun.trainer.data.readers.rows import Row, listing
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.job import Source
 from shardrun.trainer.data.readers.arrow_files import choose_split, read_arrow, read_hub
 from shardrun.trainer.data.readers.conll import read_conll
 from shardrun.trainer.data.readers.json_files import holds_json_lines, read_json
