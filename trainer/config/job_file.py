@@ -30,7 +30,7 @@ _FILE_NAME = re.compile(
     r".*\.(jsonl?|ndjson|gz|bz2|xz|zst|csv|tsv|parquet|txt|md|xlsx|conll|arrow|jinja2?|j2)", re.I
 )
 # Overrides of these keys are prose or names, where `a: b` or `#1` is not YAML.
-FREE_TEXT = ("data.system", "data.prefix", "output", "name", "model.name", "objective.name")
+FREE_TEXT = ("data.system", "data.prefix", "output", "name", "model.name", "model.base", "objective.name")
 
 
 def load_job(
@@ -51,9 +51,11 @@ def load_job(
         values = copy.deepcopy(dict(file))
     elif file is not None:
         values = read_mapping(Path(file))
-        if _is_stored_job(Path(file)):
-            values["output"] = "."
-        _make_paths_absolute(values, Path(file).absolute().parent)
+        folder = Path(file).absolute().parent
+        if _is_stored_job(Path(file)):  # Its paths were resolved when the run began.
+            values["output"] = str(folder)
+        else:
+            _make_paths_absolute(values, folder)
     values.pop("$schema", None)
     if isinstance(values.get("model"), str):
         values["model"] = {"name": values["model"]}
@@ -122,19 +124,22 @@ def parsed_overrides(overrides: Overrides) -> Iterator[tuple[str, Any]]:
 def _make_paths_absolute(values: dict[str, Any], base: Path) -> None:
     """Resolve the paths in a job's raw values against `base`, in place. Hub ids stay as they are."""
 
-    def absolute(holder: Any, key: Any, may_be_on_hub: bool) -> None:
-        text = (
-            holder[key] if isinstance(holder, list) or (isinstance(holder, dict) and key in holder) else None
-        )
-        if not isinstance(text, str | Path) or not str(text):
+    def text_at(holder: Any, key: str | int) -> str:
+        if isinstance(holder, dict):
+            value = holder.get(key)
+        else:
+            value = holder[key] if isinstance(holder, list) and isinstance(key, int) else None
+        return str(value) if isinstance(value, str | Path) else ""
+
+    def absolute(holder: Any, key: str | int, may_be_on_hub: bool) -> None:
+        if not (text := text_at(holder, key)):
             return
-        text = str(text)
         path = os.path.normpath(base / Path(text).expanduser())
         named_like_hub = _HUB_ID.fullmatch(text) and not _FILE_NAME.fullmatch(text)
         holder[key] = text if may_be_on_hub and named_like_hub and not os.path.lexists(path) else path
 
-    def absolute_function(holder: Any, key: str) -> None:
-        file, _, function = str(holder.get(key)).rpartition(":")
+    def absolute_function(holder: Any, key: str | int) -> None:
+        file, _, function = text_at(holder, key).rpartition(":")
         if file.endswith(".py"):
             holder[key] = f"{os.path.normpath(base / Path(file).expanduser())}:{function}"
 
@@ -148,7 +153,15 @@ def _make_paths_absolute(values: dict[str, Any], base: Path) -> None:
     absolute(values.get("execution"), "deepspeed_config", False)
     absolute(values, "model", True)
     absolute(values.get("model"), "name", True)
-    model, slurm, data = (values.get(key) for key in ("model", "slurm", "data"))
+    absolute(values.get("model"), "base", True)
+    model, slurm, data, scoring = (values.get(key) for key in ("model", "slurm", "data", "eval"))
+    if isinstance(scoring, dict):
+        hooks = scoring.get("hooks")
+        absolute_function(scoring, "hooks")
+        absolute_function(hooks, "name")
+        for index, hook in enumerate(hooks if isinstance(hooks, list) else []):
+            absolute_function(hooks, index)
+            absolute_function(hook, "name")
     if isinstance(model, dict) and model.get("chat_template") != "chatml":
         absolute(model, "chat_template", True)
     if isinstance(slurm, dict) and re.fullmatch(r"[^:#]*\.(sif|sqsh)", str(slurm.get("container"))):
