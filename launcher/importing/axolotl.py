@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
-from shardrun.launcher.importing import objectives
+from shardrun.launcher.importing import adapters, objectives
 from shardrun.launcher.importing import trainer_arguments as shared
 from shardrun.launcher.importing.translation import Translation, listed
 
-_OWN_TEMPLATE = "tokenizer_default"
+_OWN_TEMPLATES = ("tokenizer_default", "tokenizer_default_fallback_chatml")
 _WARMUP_RATIO, _MOST_WARMUP_STEPS = 0.03, 100
 _FIELDS = {"field_messages": "messages", "field_tools": "tools", "field": "text", "text_column": "text"}
 _REPLY_FIELDS = {
@@ -19,7 +19,7 @@ _REPLY_FIELDS = {
 }
 # shardrun's readers detect these row formats and field names, so they need no translation.
 _DETECTED_TYPES = ("chat_template", "completion", "pretrain", "sharegpt", "bradley_terry")
-_DETECTED_KEYS = ("ds_type", "message_property_mappings", "message_field_role", "message_field_content")
+_MESSAGE_KEYS = ("message_field_role", "message_field_content")
 
 
 def _columns(t: Translation, place: str, entry: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +57,10 @@ def _sources(t: Translation, key: str) -> list[dict[str, Any]]:
             del entry["roles_to_train"]
         if entry.get("train_on_eos") == "turn":
             del entry["train_on_eos"]
-        t.lose_inner(place, [name for name in entry if name not in _DETECTED_KEYS])
+        mappings = f"{place}.message_property_mappings"
+        t.lose_unusual(mappings, t.mapping(mappings, entry.pop("message_property_mappings", {})))
+        t.lose_unusual(place, {name: entry.pop(name) for name in _MESSAGE_KEYS if name in entry})
+        t.lose_inner(place, [name for name in entry if name != "ds_type"])
         details = {name: value for name, value in details.items() if value}
         sources += [{"path": t.path(file, local=bool(files)), **details} for file in files or [path]]
     return sources
@@ -67,7 +70,7 @@ def _data(t: Translation) -> None:
     key = "datasets" if t.get("datasets") else "pretraining_dataset"
     t.put("data.train", _sources(t, key), key)
     if t.get("test_datasets"):
-        t.put("data.eval", _sources(t, "test_datasets"), "test_datasets")
+        t.put("data.eval", _sources(t, "test_datasets"), t.first("test_datasets", "val_set_size"))
     else:
         t.put("data.eval_size", t.number("val_set_size"), "val_set_size")
     t.put("data.max_length", t.number("sequence_len", 512), "sequence_len")
@@ -102,17 +105,16 @@ def _adapter(t: Translation) -> None:
     if adapter not in (None, "lora", "qlora"):
         raise t.refusal(f"adapter: {adapter} is not supported. Use lora or qlora, or remove it.")
     t.put("lora", {"r": 8, "alpha": 16} if adapter else False, "adapter")
-    if adapter:
-        t.copy({f"lora_{name}": f"lora.{name}" for name in ("r", "alpha", "dropout", "modules_to_save")})
-        everything = (
-            t.flag("lora_target_linear") or t.get("lora_target_modules", "all-linear") == "all-linear"
-        )
-        targets = "all-linear" if everything else shared.lora_targets(t.get("lora_target_modules"))
-        t.put("lora.targets", targets, "lora_target_linear", "lora_target_modules")
-        if t.get("lora_model_dir"):
-            t.put("model.name", t.path(t.get("lora_model_dir")), "lora_model_dir")
-    else:
+    if not adapter:
         _unfrozen(t)
+        adapters.ignore_settings(t, "the file names no adapter")
+    elif t.get("lora_model_dir"):
+        adapters.continue_adapter(t, t.get("lora_model_dir"), "lora_model_dir")
+    else:
+        t.copy({f"lora_{name}": f"lora.{name}" for name in ("r", "alpha", "dropout", "modules_to_save")})
+        keys = ("lora_target_modules", "lora_target_linear")
+        adapters.put_targets(t, str(t.get("base_model")), t.get(keys[0]), t.flag(keys[1]), *keys)
+        adapters.put_variant(t)
     shared.quantization(t)
     if adapter == "qlora":
         t.put("model.quantization", "4bit")
@@ -120,11 +122,13 @@ def _adapter(t: Translation) -> None:
 
 def _tokenizer(t: Translation) -> None:
     t.copy({"tokens": "model.add_tokens", "chat_template_kwargs": "model.template_args"})
-    if t.get("chat_template_jinja"):
+    if t.get("chat_template_jinja") and t.get("chat_template", "jinja") == "jinja":
         shared.template_text(t, "chat_template_jinja")
-    if t.get("chat_template") == "chatml":
+    t.needless("chat_template overrides it", "chat_template_jinja")
+    named = t.get("chat_template")
+    if named == "chatml":
         t.put("model.chat_template", "chatml", "chat_template")
-    elif t.get("chat_template") == "jinja" or str(t.get("chat_template")).startswith(_OWN_TEMPLATE):
+    elif named in _OWN_TEMPLATES or "chat_template_jinja" in t.carried:
         t.credit("model.chat_template", "chat_template")
     t.lose("the tokenizer's template is used; model.chat_template can name another model's", "chat_template")
     if set(t.mapping("special_tokens", t.get("special_tokens", {}))) == {"pad_token"}:
@@ -156,7 +160,7 @@ def _objective(t: Translation) -> None:
         raise t.refusal(
             "process_reward_model scores each step of a reply, which is not supported. Remove it."
         )
-    beta = "dpo_beta" if t.get("rl_beta") is None else "rl_beta"
+    beta = t.first("rl_beta", "dpo_beta", "orpo_alpha") if kind else ""
     if t.flag("reward_model"):
         t.put("task", objectives.REWARD_TASK, "reward_model")
     elif kind in ("dpo", "ipo", "true"):
@@ -170,11 +174,14 @@ def _objective(t: Translation) -> None:
         weights = {f"kto_{name}": name for name in ("desirable_weight", "undesirable_weight")}
         objectives.put(t, "kto", {beta: "beta", **weights}, "rl")
     elif kind == "orpo":
-        objectives.put(t, "orpo", {"orpo_alpha": "beta"}, "rl")
+        objectives.put(t, "orpo", {beta: "beta"}, "rl")
     elif kind == "simpo":
         objectives.simpo(t, beta, "rl")
     elif kind:
         raise t.refuse_reinforcement(f"rl: {kind}")
+    if kind and "beta" in (inner := t.mapping("trl", t.get("trl", {}))):
+        t.put("objective.beta", inner.pop("beta"), "trl")
+        t.lose_inner("trl", inner)
 
 
 def translate(t: Translation) -> None:
@@ -185,8 +192,7 @@ def translate(t: Translation) -> None:
     _tokenizer(t)
     _data(t)
     if t.get("batch_size") and not t.get("gradient_accumulation_steps"):
-        size_key = "batch_size"
-        t.credit("train.global_batch_size", "micro_batch_size")
+        size_key = t.first("batch_size", "micro_batch_size")
     else:
         size_key = "micro_batch_size"
     shared.batch(t, size_key, 1, "sample_packing", t.flag("sample_packing"))
@@ -195,7 +201,9 @@ def translate(t: Translation) -> None:
     shared.schedule(t, "lr_scheduler", "cosine", _WARMUP_RATIO)
     _default_warmup(t)
     for key, target in (("evals_per_epoch", "eval.every"), ("saves_per_epoch", "checkpoint.every")):
-        if t.number(key) == 1:
+        if target == "eval.every" and not shared.scores_rows(t):
+            t.needless("no rows are held out to score", key)
+        elif t.number(key) == 1:
             t.put(target, "epoch", key)
         t.lose(f"{target} takes steps or `epoch`, and keeps its default", key)
     t.copy({"wandb_name": "name"})

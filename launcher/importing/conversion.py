@@ -15,6 +15,7 @@ from shardrun.trainer.run.files import write_text
 
 _TOOLS = {"axolotl": axolotl, "LLaMA-Factory": llamafactory, "TRL": trl}
 _LLAMAFACTORY_KEYS = ("stage", "finetuning_type", "template", "cutoff_len", "dataset")
+_LLAMAFACTORY_V1_KEYS = ("model_class", "peft_config", "train_dataset", "kernel_config", "dist_config")
 
 
 def _tool_of(t: Translation) -> str:
@@ -22,6 +23,11 @@ def _tool_of(t: Translation) -> str:
         return "axolotl"
     if t.get("model_name_or_path"):
         return "LLaMA-Factory" if any(key in t.source for key in _LLAMAFACTORY_KEYS) else "TRL"
+    if "model" in t.source and any(key in t.source for key in _LLAMAFACTORY_V1_KEYS):
+        raise t.refusal(
+            "this is a job of LLaMA-Factory's v1 trainer, which is not supported. Import a file of its "
+            "classic trainer, which has model_name_or_path, or write the job from `shardrun schema`."
+        )
     if "model" in t.source and "data" in t.source:
         raise t.refusal("this is a shardrun job already. Give it to `shardrun train`.")
     raise t.refusal(

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from shardrun.launcher.importing import objectives
+from shardrun.launcher.importing import adapters, objectives
 from shardrun.launcher.importing import trainer_arguments as shared
 from shardrun.launcher.importing.translation import Translation, listed
 from shardrun.trainer.config.errors import UserError
@@ -59,7 +59,8 @@ def _sources(t: Translation, key: str) -> list[dict[str, Any]]:
         source |= {detail: entry.pop(detail) for detail in ("subset", "split") if detail in entry}
         if columns := _columns(t, place, entry):
             source["columns"] = columns
-        detected = ("formatting", "tags", "ranking", "file_name", "ms_hub_url", "om_hub_url")
+        t.lose_unusual(f"{place}.tags", t.mapping(f"{place}.tags", entry.pop("tags", {})))
+        detected = ("formatting", "ranking", "file_name", "ms_hub_url", "om_hub_url")
         t.lose_inner(place, [detail for detail in entry if detail not in detected])
         sources.append(source)
     return sources
@@ -69,7 +70,7 @@ def _data(t: Translation) -> None:
     sources = _sources(t, "dataset")
     t.put("data.train", sources, "dataset", "dataset_dir")
     if t.get("eval_dataset"):
-        t.put("data.eval", _sources(t, "eval_dataset"), "eval_dataset")
+        t.put("data.eval", _sources(t, "eval_dataset"), t.first("eval_dataset", "val_size"))
     else:
         t.put("data.eval_size", t.number("val_size"), "val_size")
     t.put("data.max_length", t.number("cutoff_len", 2048), "cutoff_len")
@@ -80,6 +81,8 @@ def _data(t: Translation) -> None:
         )
     if objectives.scores_replies(t):
         t.needless("the objective decides which tokens are scored", "train_on_prompt", "mask_history")
+    elif t.flag("train_on_prompt") and t.flag("mask_history"):
+        raise t.refusal("train_on_prompt and mask_history are both true. Keep one.")
     elif t.flag("train_on_prompt") or t.flag("mask_history"):
         t.put("data.train_on", "all" if t.flag("train_on_prompt") else "last")
     t.credit(
@@ -118,6 +121,30 @@ def _frozen(t: Translation) -> None:
     t.put("model.freeze", ["*", *(f"!{pattern}" for pattern in trained)], *keys)
 
 
+def _one_adapter(t: Translation, key: str) -> str | None:
+    """Return the adapter that a key names. Leaving out one of several would give another model, so they are refused."""
+    named = listed(t.get(key))
+    if len(named) > 1:
+        raise t.refusal(
+            f"{key} names {len(named)} adapters, and only one can be loaded. Merge all but the last into the "
+            "model with `llamafactory-cli export`, and name the result in the model's place."
+        )
+    return str(named[0]) if named else None
+
+
+def _new_adapter(t: Translation) -> None:
+    rank, targets = t.number("lora_rank", 8), listed(t.get("lora_target", "all"))
+    t.put("lora.r", rank, "lora_rank")
+    t.put("lora.alpha", t.number("lora_alpha", 2 * rank), "lora_alpha")
+    t.copy({"lora_dropout": "lora.dropout"})
+    if t.get("additional_target"):
+        t.put("lora.modules_to_save", listed(t.get("additional_target")), "additional_target")
+    every_linear = targets == ["all"]
+    model = str(t.get("model_name_or_path"))
+    adapters.put_targets(t, model, [] if every_linear else targets, every_linear, "lora_target")
+    adapters.put_variant(t)
+
+
 def _adapter(t: Translation) -> None:
     kind = t.get("finetuning_type", "lora")
     if kind not in ("lora", "full", "freeze"):
@@ -125,17 +152,25 @@ def _adapter(t: Translation) -> None:
     t.put("lora", {} if kind == "lora" else False, "finetuning_type")
     if kind == "freeze":
         _frozen(t)
+    start, keys = _one_adapter(t, "adapter_name_or_path"), ("adapter_name_or_path", "create_new_adapter")
     if kind != "lora":
+        if start:
+            raise t.refusal(
+                f"finetuning_type: {kind} cannot start from an adapter. Merge {start} into the model, and name "
+                "the result as model_name_or_path."
+            )
+        adapters.ignore_settings(t, "the file names no adapter")
         return
-    rank, targets = t.number("lora_rank", 8), listed(t.get("lora_target", "all"))
-    t.put("lora.r", rank, "lora_rank")
-    t.put("lora.alpha", t.number("lora_alpha", 2 * rank), "lora_alpha")
-    t.put("lora.targets", "all-linear" if targets == ["all"] else targets, "lora_target")
-    t.copy({"lora_dropout": "lora.dropout"})
-    if t.get("additional_target"):
-        t.put("lora.modules_to_save", listed(t.get("additional_target")), "additional_target")
-    if len(adapters := listed(t.get("adapter_name_or_path"))) == 1 and not t.flag("create_new_adapter"):
-        t.put("model.name", t.path(adapters[0]), "adapter_name_or_path")
+    if start and t.get("adapter_folder"):
+        raise t.refusal("adapter_folder is not supported. Give that folder as adapter_name_or_path.")
+    if start and not t.flag("create_new_adapter"):
+        adapters.continue_adapter(t, start, *keys)
+    else:
+        _new_adapter(t)
+        if start:
+            adapters.start_from(t, start, keys[0])
+            t.put("lora.fresh", True, keys[1])
+        t.needless("the adapter is a new one already", keys[1])
     if (bits := t.number("quantization_bit")) in (4, 8):
         t.put("model.quantization", f"{bits}bit", "quantization_bit")
         if t.get("quantization_method") in ("bnb", "bitsandbytes"):
@@ -176,17 +211,22 @@ def _objective(t: Translation, stage: str) -> None:
 
 def _reference(t: Translation) -> None:
     """Translate the reference model. Call it after `_adapter`."""
-    if key := next(filter(t.get, ("ref_model_adapters", "ref_model")), None):
-        t.put("objective.reference.name", t.path(listed(t.get(key))[-1]), key, "ref_model")
+    if t.get("ref_model"):
+        adapter = _one_adapter(t, "ref_model_adapters")
+        key = "ref_model_adapters" if adapter else "ref_model"
+        t.put("objective.reference.name", t.path(adapter or t.get(key)), key)
+        t.lose("the reference's adapter is applied to the model that its own config names", "ref_model")
         bits = t.number("ref_model_quantization_bit")
         t.put(
             "objective.reference.quantization", f"{bits}bit" if bits else "none", "ref_model_quantization_bit"
         )
-    elif "adapter_name_or_path" in t.carried:
+    elif t.job["lora"] is True:
+        t.put("objective.reference.name", t.job["model"]["base"])
         t.notes.append(
-            "The reference is the model with the adapter that is continued. For the model without it, "
-            f"set objective.reference={t.get('model_name_or_path')}."
+            "The reference is the model without the adapter that is continued, as in LLaMA-Factory. "
+            "For the model with it, remove objective.reference."
         )
+    t.needless("the file has no ref_model", "ref_model_adapters", "ref_model_quantization_bit")
 
 
 def translate(t: Translation) -> None:

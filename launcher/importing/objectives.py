@@ -65,7 +65,7 @@ def finish(t: Translation) -> None:
     """Account for the keys that mean nothing to this objective. Call it after the tool's own keys."""
     lora: Any = t.job["lora"]
     if not traits(t).dropout:
-        if lora and lora.pop("dropout", None) is not None:
+        if isinstance(lora, dict) and lora.pop("dropout", None) is not None:
             t.carried.pop("lora_dropout", None)
         if t.flag("disable_dropout", True):
             t.needless("dropout is off for this objective", "disable_dropout", "lora_dropout")

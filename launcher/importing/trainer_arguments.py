@@ -1,13 +1,9 @@
 """The keys that all three tools take from Transformers' TrainingArguments, or name alike."""
 
-import math
 import re
 from dataclasses import replace
-from typing import Any
 
 from shardrun.launcher.importing.translation import Translation, listed
-from shardrun.trainer.config.job import Lora
-from shardrun.trainer.config.patterns import is_name
 from shardrun.trainer.config.yaml_text import parse_yaml
 
 ASSUMED_EXAMPLE_TOKENS = 512
@@ -103,7 +99,9 @@ def optimizer(t: Translation, key: str) -> None:
     if t.flag("use_muon"):
         t.lose("Muon is not supported; AdamW is used", "use_muon")
         _lose_rate(t, "Muon")
-    if t.get("adam_beta1") is not None or t.get("adam_beta2") is not None:
+    if name in ("sgd", "adafactor"):
+        t.needless(f"{name} has no use for it", "adam_beta1", "adam_beta2")
+    elif t.get("adam_beta1") is not None or t.get("adam_beta2") is not None:
         betas = [t.number("adam_beta1", 0.9), t.number("adam_beta2", 0.999)]
         t.put("train.betas", betas, "adam_beta1", "adam_beta2")
 
@@ -117,21 +115,21 @@ def schedule(t: Translation, key: str, default: str, warmup_ratio: float) -> Non
         t.lose(f"{name} is not supported; cosine is used", key)
     steps = t.number("warmup_steps")
     if name == "constant":  # Transformers' plain `constant` has no warm-up, whatever the other keys say.
-        t.put("train.warmup_ratio", 0, "warmup_steps", "warmup_ratio")
+        t.put("train.warmup_ratio", 0)
+        t.needless("the schedule `constant` has no warm-up", "warmup_steps", "warmup_ratio")
     elif steps >= 1:
-        t.put("train.warmup_steps", steps, "warmup_steps", "warmup_ratio")
+        t.put("train.warmup_steps", steps, t.first("warmup_steps", "warmup_ratio"))
+    elif steps:
+        t.put("train.warmup_ratio", steps, t.first("warmup_steps", "warmup_ratio"))
     else:
         default_ratio = warmup_ratio if t.get("warmup_steps") is None else 0
-        t.put(
-            "train.warmup_ratio",
-            steps or t.number("warmup_ratio", default_ratio),
-            "warmup_steps",
-            "warmup_ratio",
-        )
+        t.put("train.warmup_ratio", t.number("warmup_ratio", default_ratio), "warmup_steps", "warmup_ratio")
 
 
 def quantization(t: Translation) -> None:
     """Translate `load_in_4bit` and `load_in_8bit`. `lora` must be set first."""
+    if t.flag("load_in_4bit") and t.flag("load_in_8bit"):
+        raise t.refusal("load_in_4bit and load_in_8bit are both true. Keep one.")
     bits = "4bit" if t.flag("load_in_4bit") else "8bit" if t.flag("load_in_8bit") else None
     if bits and t.job["lora"]:
         t.put("model.quantization", bits)
@@ -142,7 +140,10 @@ def quantization(t: Translation) -> None:
 
 
 def template_text(t: Translation, key: str) -> None:
-    """Move an inline chat template to a file beside the job, which needs --out."""
+    """Carry a chat template's file over, or move an inline one to a file beside the job, which needs --out."""
+    if not re.search(r"{[{%]", str(t.get(key))):
+        t.put("model.chat_template", t.path(t.get(key), local=True), key)
+        return
     if t.out is None:
         t.lose("a job names its template as a file; give --out, and that is written too", key)
         return
@@ -152,11 +153,12 @@ def template_text(t: Translation, key: str) -> None:
 
 
 def _interval(t: Translation, target: str, strategy_keys: tuple[str, ...], steps_key: str) -> None:
-    strategy = next((str(t.get(key)).lower() for key in strategy_keys if t.get(key) is not None), "steps")
+    key = t.first(*strategy_keys)
+    strategy = str(t.get(key, "steps")).lower()
     if strategy == "epoch":
-        t.put(target, "epoch", *strategy_keys, steps_key)
+        t.put(target, "epoch", t.first(key, steps_key))
     elif strategy == "steps" and t.number(steps_key) >= 1:
-        t.put(target, t.number(steps_key), *strategy_keys, steps_key)
+        t.put(target, t.number(steps_key), key, steps_key)
     else:
         t.lose(f"{target} takes steps or `epoch`, and keeps its default", *strategy_keys, steps_key)
 
@@ -165,35 +167,15 @@ def _trackers(t: Translation) -> None:
     asked = [str(name).lower() for name in listed(t.get("report_to"))]
     if known := [name for name in _TRACKERS if name in asked]:
         t.put("report_to", known)
-    t.credit("report_to", "report_to")
-    others = [name for name in asked if name not in (*_TRACKERS, "none")]
-    t.lose_inner("report_to", others, f"name one of {', '.join(_TRACKERS)}")
-
-
-def _lora_variant(t: Translation) -> None:
-    """Translate rsLoRA and DoRA. With both, rsLoRA's scale goes into alpha, which is multiplied by sqrt(r)."""
-    rslora, dora = ("use_rslora", "peft_use_rslora"), ("use_dora", "peft_use_dora")
-    if not isinstance(lora := t.job["lora"], dict):
-        return
-    is_rslora, is_dora = any(map(t.flag, rslora)), any(map(t.flag, dora))
-    if is_rslora or is_dora:
-        t.put("lora.variant", "dora" if is_dora else "rslora")
-    t.credit("lora.variant", *rslora, *dora)
-    if is_rslora and is_dora:
-        rank, alpha = (lora.get(key, Lora.model_fields[key].default) for key in ("r", "alpha"))
-        if not all(isinstance(value, int | float) and value > 0 for value in (rank, alpha)):
-            raise t.refusal(
-                f"LoRA's rank and alpha should be numbers above zero, not {rank!r} and {alpha!r}."
-            )
-        t.put("lora.alpha", round(alpha * math.sqrt(rank), 6), *rslora)
-        t.notes.append(f"lora.alpha is {alpha} x sqrt({rank}), which gives the adapters rsLoRA's scale.")
-
-
-def lora_targets(value: Any) -> str | list[str]:
-    """Translate PEFT's `target_modules`, where a single text is a regular expression, commas and all."""
-    if isinstance(value, str) and not all(map(is_name, listed(value))):
-        return [f"(?:{value})"]
-    return "all-linear" if listed(value) == ["all-linear"] else listed(value)
+    others, advice = (
+        [name for name in asked if name not in (*_TRACKERS, "none")],
+        f"name one of {', '.join(_TRACKERS)}",
+    )
+    if others and not known:
+        t.lose(advice, "report_to")
+    else:
+        t.credit("report_to", "report_to")
+        t.lose_inner("report_to", others, advice)
 
 
 def _schedule_options(t: Translation) -> None:
@@ -203,27 +185,51 @@ def _schedule_options(t: Translation) -> None:
     options = t.mapping(key, parse_yaml(given, key) if isinstance(given, str) else given)
     values = {name: options.pop(name) for name in _SCHEDULE_OPTIONS if name in options}
     inner = replace(t, source=values | {"peak": train.get("learning_rate")})
-    ratio = inner.number("min_lr_rate") or inner.number("min_lr_ratio") or t.number("cosine_min_lr_ratio")
-    if lowest := inner.number("min_lr") or ratio * inner.number("peak"):
-        t.put("train.min_learning_rate", float(f"{lowest:.12g}"), "cosine_min_lr_ratio", key)
+    given_ratio = inner.number("min_lr_rate") or inner.number("min_lr_ratio")
+    ratio = given_ratio or t.number("cosine_min_lr_ratio")
+    lowest = inner.number("min_lr") or ratio * inner.number("peak")
+    if train.get("schedule") == "constant":
+        t.needless("the rate does not decay", "cosine_min_lr_ratio", key)
+    elif lowest:
+        origin = (
+            t.first(key, "cosine_min_lr_ratio")
+            if given_ratio or inner.number("min_lr")
+            else "cosine_min_lr_ratio"
+        )
+        t.put("train.min_learning_rate", float(f"{lowest:.12g}"), origin)
     elif ratio:
         t.lose(
             "the file gives no rate to take a share of; set train.min_learning_rate",
             "cosine_min_lr_ratio",
             key,
         )
-    if steps := inner.number("num_decay_steps"):
+    if (steps := inner.number("num_decay_steps")) and train.get("schedule") == "wsd":
         t.put("train.decay_steps", steps, key)
     t.lose_inner(key, [name for name in options if (name, options[name]) not in _AS_HERE])
     t.needless("the schedule is so already", key)
 
 
+def scores_rows(t: Translation) -> bool:
+    """Return whether the job evaluates at all. `data` must be set first."""
+    return bool(t.job["data"].get("eval") or t.job["data"].get("eval_size"))
+
+
 def _patience(t: Translation) -> None:
-    keys = ("early_stopping_patience", "early_stopping_steps")
-    if patience := t.number(keys[0]) or t.number(keys[1]):
-        if t.job["data"].get("eval") or t.job["data"].get("eval_size"):
-            t.put("eval.patience", patience, *keys)
-        t.lose("no rows are held out to score", *keys)
+    key = t.first("early_stopping_patience", "early_stopping_steps")
+    if patience := t.number(key):
+        if scores_rows(t):
+            t.put("eval.patience", patience, key)
+        t.lose("no rows are held out to score", key)
+
+
+def _best(t: Translation) -> None:
+    keys = ("load_best_model_at_end", "metric_for_best_model")
+    if t.flag(keys[0]) and scores_rows(t):
+        if best := _SCORES.get(str(t.get(keys[1], "loss")).removeprefix("eval_")):
+            t.put("eval.best", best, *keys)
+            if t.get("greater_is_better") is not None:
+                t.put("eval.greater_is_better", t.flag("greater_is_better"), "greater_is_better")
+        t.lose("set eval.best to one of shardrun's scores", *keys, "greater_is_better")
 
 
 def shared_keys(t: Translation) -> None:
@@ -231,7 +237,6 @@ def shared_keys(t: Translation) -> None:
     t.copy({"run_name": "name", "save_total_limit": "checkpoint.keep", "seed": "train.seed"})
     same_name = ("learning_rate", "weight_decay", "max_grad_norm")
     t.copy({key: f"train.{key}" for key in same_name if key not in t.not_carried})
-    _lora_variant(t)
     _schedule_options(t)
     _patience(t)
     if t.get("output_dir"):
@@ -248,11 +253,10 @@ def shared_keys(t: Translation) -> None:
     t.credit("train.max_steps", "max_steps")
     t.credit("model.trust_remote_code", "trust_remote_code")
     t.credit("execution.compile", "torch_compile")
-    if t.flag("load_best_model_at_end") and (t.job["data"].get("eval") or t.job["data"].get("eval_size")):
-        if best := _SCORES.get(str(t.get("metric_for_best_model", "loss")).removeprefix("eval_")):
-            t.put("eval.best", best, "load_best_model_at_end", "metric_for_best_model", "greater_is_better")
-        t.lose("set eval.best to one of shardrun's scores", "load_best_model_at_end", "metric_for_best_model")
-    _interval(t, "eval.every", ("eval_strategy", "evaluation_strategy"), "eval_steps")
+    _best(t)
+    if scores_rows(t):
+        _interval(t, "eval.every", ("eval_strategy", "evaluation_strategy"), "eval_steps")
+    t.needless("no rows are held out to score", "eval_strategy", "evaluation_strategy", "eval_steps")
     _interval(t, "checkpoint.every", ("save_strategy",), "save_steps")
     _trackers(t)
     hub_keys = ("push_to_hub", "hub_model_id", "hub_strategy", "hub_private_repo", "export_hub_model_id")

@@ -11,6 +11,11 @@ from shardrun.trainer.config.job import set_dotted
 
 NO_EQUAL = "shardrun has no such setting"
 
+_USUAL_NAMES = (
+    "role", "from", "content", "value", "user", "human", "assistant", "gpt", "system", "tool", "observation",
+    "function_call", "tool_calls", "name", "tool_call_id",
+)  # fmt: skip
+
 
 def is_blank(value: Any) -> bool:
     return value in (None, "", [], {})
@@ -92,13 +97,36 @@ class Translation:
         return str(text)
 
     def put(self, target: str, value: Any, *keys: str) -> None:
-        """Set the job's dotted key `target`, and record the source `keys` as carried over to it."""
+        """Set the job's dotted key `target`, and record the source `keys` as carried over to it.
+
+        Source keys whose value this replaces no longer count as carried over.
+        """
+        section, _, name = target.rpartition(".")
+        holder = self.job.get(section) if section else self.job
+        if isinstance(holder, dict) and holder.get(name, value) != value:
+            self.withdraw(target, f"another key of the file sets {target} too, and counts instead")
         set_dotted(self.job, target, value)
         self.credit(target, *keys)
 
     def credit(self, target: str, *keys: str) -> None:
         """Record the source `keys` that are set as carried over to `target`, without changing the job."""
-        self.carried |= {key: target for key in keys if self.get(key) is not None}
+        for key in keys:
+            if self.get(key) is not None:
+                self.carried[key] = target
+                self.not_carried.pop(key, None)
+                self.unnecessary.pop(key, None)
+
+    def withdraw(self, target: str, reason: str) -> None:
+        """Record the source keys that were carried over to `target` as not carried over after all."""
+        for key in [key for key, to in self.carried.items() if to == target]:
+            del self.carried[key]
+            self.not_carried[key] = reason
+
+    def first(self, *keys: str) -> str:
+        """Return the first of these source keys that is set, or else the last. It overrides the others."""
+        chosen = next((key for key in keys if self.get(key) is not None), keys[-1])
+        self.needless(f"{chosen} overrides it", *(key for key in keys if key != chosen))
+        return chosen
 
     def copy(self, targets: Mapping[str, str]) -> None:
         """Copy the value of each source key that is set to its job key."""
@@ -120,6 +148,13 @@ class Translation:
     def lose_inner(self, parent: str, keys: Iterable[str], reason: str = NO_EQUAL) -> None:
         """Record keys that are nested under the source key `parent` as not carried over."""
         self.not_carried |= {f"{parent}.{key}": reason for key in keys}
+
+    def lose_unusual(self, parent: str, names: Mapping[str, Any]) -> None:
+        """Record the nested keys that give a message's fields or speakers a name that shardrun does not detect."""
+        unusual = [key for key, name in names.items() if str(name) not in _USUAL_NAMES]
+        self.lose_inner(
+            parent, unusual, "messages are read by their usual names, such as role, content and user"
+        )
 
     def close(self) -> None:
         """Account for every source key that is left: as unnecessary if it is blank, else as not carried over."""

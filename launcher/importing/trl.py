@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from shardrun.launcher.importing import adapters
 from shardrun.launcher.importing import trainer_arguments as shared
 from shardrun.launcher.importing.translation import Translation, listed
 from shardrun.launcher.importing.trl_trainers import LEARNING_RATES, trainer_of, translate_objective
@@ -25,7 +26,11 @@ def _entries(t: Translation, place: str, entries: Any) -> list[dict[str, Any]]:
             sources += [_source(t, file, weight=weight) for file in listed(entry.pop("data_files"))]
         else:
             sources.append(_source(t, path, subset=subset, split=split, weight=weight))
-        t.lose_inner(f"{place}.{index}", [key for key in entry if key != "columns"])
+        if entry.pop("columns", None):
+            t.lose_inner(
+                f"{place}.{index}", ["columns"], "the columns are detected; data.columns names others"
+            )
+        t.lose_inner(f"{place}.{index}", entry)
     return sources
 
 
@@ -70,12 +75,11 @@ def _sources(t: Translation) -> None:
 
 def _data(t: Translation) -> None:
     _sources(t)
-    t.put(
-        "data.max_length",
-        t.number("max_length") or t.number("max_seq_length", 1024),
-        "max_length",
-        "max_seq_length",
-    )
+    key = t.first("max_length", "max_seq_length")
+    if "max_length" in t.source and t.get(key) is None and not t.flag("packing"):
+        t.notes.append("A blank max_length means no limit in TRL. Here it is the model's, at most 8,192.")
+    else:
+        t.put("data.max_length", t.number(key, 1024), key)
 
 
 def _trained_tokens(t: Translation) -> None:
@@ -96,13 +100,12 @@ def _adapter(t: Translation) -> None:
     t.put("lora", {"r": 16, "alpha": 32, "dropout": 0.05} if t.flag("use_peft") else False, "use_peft")
     if t.job["lora"]:
         t.copy({f"lora_{name}": f"lora.{name}" for name in ("r", "alpha", "dropout", "modules_to_save")})
-        targets = shared.lora_targets(t.get("lora_target_modules", "all-linear"))
-        t.put("lora.targets", targets, "lora_target_modules")
-        if not t.get("lora_target_modules"):
-            t.notes.append(
-                "With no lora_target_modules, PEFT adapts only a few projections; this job adapts all."
-            )
+        key = "lora_target_modules"
+        adapters.put_targets(t, str(t.get("model_name_or_path")), t.get(key), False, key)
+        adapters.put_variant(t)
         t.needless("it follows from the task", "lora_task_type")
+    else:
+        adapters.ignore_settings(t, "the file names no adapter")
     shared.quantization(t)
 
 

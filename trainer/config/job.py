@@ -80,7 +80,7 @@ class Lora(Section):
     dropout: Fraction = 0.0
     """Dropout on the adapters' input."""
     targets: Annotated[Text | list[Text], expect("all-linear or a list of module names")] = "all-linear"
-    """`all-linear`, or names or [patterns](training.md#choosing-what-trains) of the modules to adapt."""
+    """`all-linear`, or names or [patterns](training.md#choosing-what-trains) of modules. A list may hold both."""
     variant: Literal["plain", "rslora", "dora"] = "plain"
     """`rslora` scales by `alpha / sqrt(r)`. `dora` also trains each output's magnitude, and is served merged."""
     expert_rank: Annotated[Auto | Whole, expect("auto or a whole number")] = "auto"

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Lora
+from shardrun.trainer.config.job_values import listed as listed_values
 from shardrun.trainer.config.patterns import is_name, matches
 from shardrun.trainer.model import mixtures
 from shardrun.trainer.model.projections import is_read_directly, linear_layers, projections
@@ -47,9 +48,8 @@ def check_names(model: nn.Module, key: str, targets: Iterable[str]) -> None:
 
 
 def named_targets(settings: Lora) -> list[str]:
-    """The names and patterns in `lora.targets`. Empty for `all-linear`."""
-    targets = [settings.targets] if isinstance(settings.targets, str) else settings.targets
-    return [] if targets == [ALL_LINEAR] else list(targets)
+    """The names and patterns in `lora.targets`, other than `all-linear`."""
+    return [target for target in listed_values(settings.targets) if target != ALL_LINEAR]
 
 
 def why_no_experts(settings: Lora) -> str | None:
@@ -112,16 +112,18 @@ def target_options(model: Any, settings: Lora, heads: Collection[str]) -> dict[s
     ]
     listed, default = mixtures.listed_expert_paths(model), projections(model)
     matched = _matched(model, (name for name in named if not is_name(name)), stacks)
-    if not (stacks or listed or towers or matched) and default == linear_layers(model):
+    every_linear = not named or ALL_LINEAR in listed_values(settings.targets)
+    if not (stacks or listed or towers or matched or (named and every_linear)) and default == linear_layers(
+        model
+    ):
         check_names(model, "lora.targets", named)
         return {"target_modules": named or ALL_LINEAR}
     names = [name for name in named if is_name(name)]
-    every_expert = not named or any(name.rpartition(".")[2] in _EXPERT_NAMES for name in names)
+    every_expert = every_linear or any(name.rpartition(".")[2] in _EXPERT_NAMES for name in names)
     some_experts = any(path in stacks or f"{path}.".startswith(listed) for path in matched)
     rank = _expert_rank(model, settings, every_expert or some_experts) if stacks or listed else 0
-    paths = [
-        path for path in (matched if named else default) if not any(f".{h}." in f".{path}." for h in heads)
-    ]
+    chosen = [*default, *matched] if every_linear else matched
+    paths = [path for path in chosen if not any(f".{h}." in f".{path}." for h in heads)]
     if named:
         paths = _named_modules(model, names, set(paths), bool(stacks))
     stacks = [stack for stack in stacks if stack in matched] if some_experts and not every_expert else stacks

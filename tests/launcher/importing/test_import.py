@@ -134,6 +134,9 @@ def test_the_printed_job_loads_and_holds_no_token():
         (AXOLOTL + "learning_rate: -1", "train.learning_rate"),
         ("base_model: a/b\ndatasets: [{type: alpaca}]", "datasets.0 has no path"),
         ("model_name_or_path: a/b", "no training data"),
+        (FACTORY + "adapter_name_or_path: e/f, g/h", "names 2 adapters"),
+        (FACTORY + "adapter_name_or_path: e/f\nfinetuning_type: full", "cannot start from an adapter"),
+        ("model: a/b\npeft_config: {name: lora}\ntrain_dataset: c.jsonl", "LLaMA-Factory's v1 trainer"),
         ("model: a/b\ndata: {train: c}", "shardrun job already"),
         ("zero_optimization: {stage: 2}", "not a job of"),
     ],
@@ -248,6 +251,8 @@ KTO = {"name": "kto", "beta": 0.1, "desirable_weight": 1, "undesirable_weight": 
             [],
         ),
         (AXOLOTL + "rl: orpo\norpo_alpha: 0.3", {"name": "orpo", "beta": 0.3}, []),
+        (AXOLOTL + "rl: orpo\nrl_beta: 0.25\norpo_alpha: 0.3", {"name": "orpo", "beta": 0.25}, []),
+        (AXOLOTL + "rl: dpo\nrl_beta: 0.2\ntrl: {beta: 0.4}", DPO | {"beta": 0.4}, ["rl_beta"]),
         (AXOLOTL + "rl: simpo\nsimpo_gamma: 1", {"name": "simpo", "beta": 0.1, "gamma": 1}, ["cpo_alpha"]),
         (AXOLOTL + "reward_model: true\nnum_labels: 1", "bradley-terry", []),
         (
