@@ -68,7 +68,7 @@ class RankPlanner:
         return self.ranks.broadcast(plans)[0]
 
     def after_failed_checks(self, checked: Plan, backend: Backend) -> Plan:
-        """Replans the micro-batch size and activation checkpointing after a kernel or packing failed its check.
+        """Replans the micro-batches, activation checkpointing and saves after a kernel or packing failed its check.
 
         Padded batches and unfused kernels take memory that the first plan did not count on.
         """
@@ -80,6 +80,8 @@ class RankPlanner:
             "micro_batch_tokens": plan.micro_batch_tokens,
             "generation_tokens": plan.generation_tokens,
             "memory": plan.memory,
+            "background_saves": plan.background_saves,
         }
-        reasons = {key: plan.reasons[key] for key in ("micro_batch_tokens", "gradient_checkpointing")}
+        replanned = ("micro_batch_tokens", "gradient_checkpointing", "background_saves")
+        reasons = {key: plan.reasons[key] for key in replanned}
         return checked.model_copy(update={**changes, "reasons": checked.reasons | reasons})
