@@ -27,6 +27,8 @@ def shard_of(inputs: dict[str, Any], context: ContextGroup) -> tuple[dict[str, A
     places = ((inputs["read_at"] >= own.start) & (inputs["read_at"] < own.stop)).nonzero()[:, 0]
     read_at = inputs["read_at"][places] - own.start
     inputs["packing"].context = context
+    if "rope_lengths" in inputs:
+        inputs["rope_lengths"] = stretch(inputs["rope_lengths"], int(inputs["rope_lengths"].max()))
     return inputs | {
         "input_ids": stretch(inputs["input_ids"], 0),
         "position_ids": stretch(inputs["position_ids"], int(inputs["position_ids"].max())),

@@ -117,6 +117,8 @@ def choose_state_kernels(
             f"This model's recurrent layers are far slower without {' and '.join(missing)}. Run: {remedy}"
         )
         return Choice(False, plain, warning)
+    if not shape.state_kernels_pack:
+        return Choice(False, f"{plain} The scan of Mamba-1 cannot be told where an example starts.")
     kernels = " and ".join(shape.state_packages)
     return Choice(packed, f"{kernels} start afresh at each example of a packed row." if packed else plain)
 

@@ -23,7 +23,12 @@ from shardrun.trainer.model.forward.packable import config_objection, has_adapte
 from shardrun.trainer.model.forward.unpadding import can_unpad
 from shardrun.trainer.model.fused_modules import FusedMlp, FusedNorm, replacements
 from shardrun.trainer.model.mixtures import experts_per_token, stacked_experts, stacks_of
-from shardrun.trainer.model.recurrent import chunk_length, kernel_packages, mixers_of
+from shardrun.trainer.model.recurrent import (
+    chunk_length,
+    kernel_packages,
+    kernels_take_packed_rows,
+    mixers_of,
+)
 from shardrun.trainer.model.skeleton import base_of, build_skeleton, layers_of, prepare_for_text, quantizable
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.model.tiling import tileable
@@ -114,6 +119,7 @@ def measure_modules(model: Any, layers: Sequence[nn.Module], quantized_names: Co
         "adapted_head": has_adapted_head(base),
         "unpads": can_unpad(base),
         "state_packages": kernel_packages(mixers),
+        "state_kernels_pack": kernels_take_packed_rows(mixers),
         "state_chunk": chunk_length(mixers),
         "longest_packable": longest_packable(base.config),
     }

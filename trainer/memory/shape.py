@@ -171,6 +171,8 @@ class ModelShape:
     """Whether it is an encoder whose layers can skip padding."""
     state_packages: tuple[str, ...] = ()
     """For a model that carries state from token to token, the packages whose GPU kernels run that."""
+    state_kernels_pack: bool = True
+    """Whether those kernels can start afresh at each example of a packed row."""
     state_chunk: int = 1
     """The number of tokens that such a model rounds each sequence up to a multiple of."""
     adapted: dict[str, int] = field(default_factory=dict)

@@ -24,6 +24,11 @@ def is_mamba(mixer: nn.Module) -> bool:
     return hasattr(mixer, "A_log") and hasattr(mixer, "D")
 
 
+def kernels_take_packed_rows(mixers: Iterable[nn.Module]) -> bool:
+    """Whether the kernels can be told where examples start. The scan of Mamba-1, with its matrix of decays, cannot."""
+    return not any(is_mamba(mixer) and mixer.get_parameter("A_log").dim() > 1 for mixer in mixers)
+
+
 def chunk_length(mixers: Iterable[nn.Module]) -> int:
     """The number of tokens that the mixers round each sequence up to a multiple of."""
     scans = (mixer for mixer in mixers if hasattr(mixer, "A_log"))
@@ -31,7 +36,7 @@ def chunk_length(mixers: Iterable[nn.Module]) -> int:
 
 
 def kernel_packages(mixers: Iterable[nn.Module]) -> tuple[str, ...]:
-    """The `config.packages.STATE_KERNELS` that these mixers need in order to keep the examples of one row apart."""
+    """The `config.packages.STATE_KERNELS` that these mixers use on a GPU."""
     needed = set()
     for mixer in mixers:
         needed.add("causal-conv1d")

@@ -15,6 +15,7 @@ from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.data.examples import IGNORED, Example, Group
 from shardrun.trainer.distributed.mesh import ContextGroup
 from shardrun.trainer.distributed.ranks import Ranks
+from shardrun.trainer.model.forward.mixer_checks import check_mixers
 from shardrun.trainer.model.spec import ModelSpec
 
 
@@ -102,7 +103,7 @@ class Forward(ABC):
 
         `longest` is the length of the longest example. A collective.
         """
-        return cls(spec, runner.ranks.device), plan
+        return cls(spec, runner.ranks.device), check_mixers(runner.model, spec, plan, runner.ranks, trains)
 
     @abstractmethod
     def collate(self, examples: Sequence[Example]) -> tuple[Inputs, int]:

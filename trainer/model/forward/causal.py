@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from shardrun.trainer.batching.balancing import GroupCost
 from shardrun.trainer.batching.batcher import Inputs
@@ -16,15 +17,7 @@ from shardrun.trainer.model.config_values import setting
 from shardrun.trainer.model.forward.base import Forward, LogProbs
 from shardrun.trainer.model.forward.label_logits import LabelLogits
 from shardrun.trainer.model.forward.padded import label_inputs, label_log_probs
-
-
-def _rope_switch_length(config: Any) -> int | None:
-    """The length past which the rotary frequencies of a whole micro-batch change."""
-    text = config.get_text_config()
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return rope.get("original_max_position_embeddings") or text.max_position_embeddings
-    return text.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
+from shardrun.trainer.model.forward.rope_lengths import own_frequencies, switch_length
 
 
 class CausalForward(Forward):
@@ -60,8 +53,11 @@ class CausalForward(Forward):
         return list(costs.values())
 
     def cut(self, costs: Sequence[GroupCost], budget: int) -> list[list[GroupCost]]:
-        """Gives each group that is long enough to switch the RoPE frequencies a micro-batch of its own."""
-        switch = _rope_switch_length(self.spec.config) or np.inf
+        """Gives each group that is long enough to switch the RoPE frequencies a micro-batch of its own.
+
+        The other groups can then share prefixes, which examples with different frequencies cannot.
+        """
+        switch = switch_length(self.spec.config) or np.inf
         alone = [[cost] for cost in costs if cost.longest >= switch]
         return alone + self._cut_short([cost for cost in costs if cost.longest < switch], budget)
 
@@ -74,14 +70,21 @@ class CausalForward(Forward):
         # Padding on the right needs no mask: a causal model never looks there.
         input_ids = self.padded(rows, 0)
         inputs = {"input_ids": input_ids, "token_counts": self.padded([np.ones_like(row) for row in rows], 0)}
+        if switch := switch_length(self.spec.config):
+            inputs["rope_lengths"] = torch.tensor([[max(switch, len(each.input_ids))] for each in examples])
         return inputs | label_inputs(self.padded(targets, IGNORED)), input_ids.numel()
 
+    def run_model(self, module: Any, inputs: Inputs, **arguments: Any) -> Any:
+        """Calls the model, or its body, on the micro-batch's tokens."""
+        with own_frequencies(module, inputs.get("rope_lengths")):
+            return module(input_ids=inputs["input_ids"], use_cache=False, **arguments)
+
     def log_probs(self, model: Any, inputs: Inputs) -> LogProbs:
-        return label_log_probs(model(input_ids=inputs["input_ids"], use_cache=False).logits, inputs)
+        return label_log_probs(self.run_model(model, inputs).logits, inputs)
 
     def label_logits(self, model: Any, inputs: Inputs) -> LabelLogits:
         """Runs the model, and gives what a loss over its whole distribution at each label needs."""
-        logits = model(input_ids=inputs["input_ids"], use_cache=False).logits
+        logits = self.run_model(model, inputs).logits
         labels, labelled = inputs["labels"], inputs["labelled"]
         return LabelLogits(
             logits.flatten(0, 1)[labelled], labels.flatten()[labelled], labelled // labels.shape[1]

@@ -40,7 +40,7 @@ class ChunkedForward(CausalForward):
 
     def hidden_states(self, model: Any, inputs: Inputs) -> Tensor:
         """Runs the model up to its head. Gives the hidden state that predicts each label: (labels, hidden_size)."""
-        hidden = self.body(model)(input_ids=inputs["input_ids"], use_cache=False)[0]
+        hidden = self.run_model(self.body(model), inputs)[0]
         return hidden.flatten(0, 1).index_select(0, inputs["labelled"])
 
     def _head_arguments(self, model: Any, inputs: Inputs) -> tuple[Any, ...]:

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardrun.trainer.batching.balancing import GroupCost, bucket_by_length, pack
 from shardrun.trainer.batching.batcher import Inputs
 from shardrun.trainer.batching.packing import copy_rows, pack_examples
+from shardrun.trainer.batching.prefixes import needed_tokens
 from shardrun.trainer.batching.sequence_shards import shard_of
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.data.examples import Example
@@ -20,6 +22,7 @@ from shardrun.trainer.model.forward.causal import CausalForward
 from shardrun.trainer.model.forward.chunked import ChunkedForward
 from shardrun.trainer.model.forward.kernels import without_kernels
 from shardrun.trainer.model.forward.last_layer import LastMlpOnLabels
+from shardrun.trainer.model.forward.mixer_checks import check_mixers, without_state_kernels
 from shardrun.trainer.model.forward.packable import (
     config_objection,
     has_adapted_head,
@@ -27,6 +30,7 @@ from shardrun.trainer.model.forward.packable import (
     padded_reason,
 )
 from shardrun.trainer.model.forward.packing_check import PackingCheck
+from shardrun.trainer.model.forward.rope_lengths import have_same_frequencies, switch_length
 from shardrun.trainer.model.forward.separate_states import SeparateStates
 from shardrun.trainer.model.recurrent import chunk_length, mixers_of
 from shardrun.trainer.model.skeleton import base_of, layers_of
@@ -58,14 +62,6 @@ def _without_chunks(plan: Plan, objection: str) -> Plan:
         "fused_kernels": [name for name in plan.fused_kernels if name != "cross_entropy"],
     }
     return plan.model_copy(update=changes)
-
-
-def _without_state_kernels(plan: Plan, objection: str) -> Plan:
-    reason = (
-        f"The recurrent layers take the examples side by side, as their kernels failed a check: {objection}."
-    )
-    failed, reasons = plan.failed_checks | {"state": objection}, plan.reasons | {"state_kernels": reason}
-    return plan.model_copy(update={"state_kernels": False, "failed_checks": failed, "reasons": reasons})
 
 
 class PackedForward(ChunkedForward):
@@ -114,7 +110,7 @@ class PackedForward(ChunkedForward):
             if not plan.state_kernels and plan.attention != "flash":
                 return objection
             if plan.state_kernels:
-                plan = _without_state_kernels(plan, objection)
+                plan = without_state_kernels(plan, objection)
             else:
                 plan = without_kernels(plan, {"flash_attention": objection})
 
@@ -128,6 +124,7 @@ class PackedForward(ChunkedForward):
         collective.
         """
         model, device = base_of(runner.model), runner.ranks.device
+        plan = check_mixers(runner.model, spec, plan, runner.ranks, trains)
         padded = cls.padded_class(spec, device)
         own_attention = model.config.get_text_config()._attn_implementation
         check = PackingCheck(runner, padded, own_attention, plan, longest, trains)
@@ -156,7 +153,14 @@ class PackedForward(ChunkedForward):
         )
 
     def collate(self, examples: Sequence[Example]) -> tuple[Inputs, int]:
-        inputs = pack_examples(examples, self.share_prefix, self._kernel)
+        config, lengths = self.spec.config, [len(example.input_ids) for example in examples]
+        shares = self.share_prefix and have_same_frequencies(config, lengths)
+        inputs = pack_examples(examples, shares, self._kernel)
+        if switch := switch_length(config):
+            each_token = [max(lengths)] * inputs["input_ids"].numel()
+            if not shares:
+                each_token = np.repeat(lengths, [len(needed_tokens(each)) for each in examples]).tolist()
+            inputs["rope_lengths"] = torch.tensor([each_token]).clamp(min=switch)
         inputs["packing"].state_kernels = self._state_kernels
         return (
             shard_of(inputs, self.context) if self.context.size > 1 else (inputs, inputs["input_ids"].numel())
@@ -165,12 +169,8 @@ class PackedForward(ChunkedForward):
     def hidden_states(self, model: Any, inputs: Inputs) -> Tensor:
         packing = inputs["packing"]
         packing.device, packing.used_positions = inputs["input_ids"].device, inputs["used_positions"]
-        hidden = self.body(model)(
-            input_ids=inputs["input_ids"],
-            position_ids=inputs["position_ids"],
-            use_cache=False,
-            packing=packing,
-        )[0]  # (1, tokens, hidden_size)
+        arguments = {"position_ids": inputs["position_ids"], "packing": packing}
+        hidden = self.run_model(self.body(model), inputs, **arguments)[0]  # (1, tokens, hidden_size)
         return copy_rows(hidden[0], inputs["read_at"])
 
     def of_whole_row(self, values: Tensor, inputs: Inputs) -> LogProbs:

@@ -14,9 +14,10 @@ from shardrun.trainer.batching.prefixes import SHORTEST_PREFIX
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.model.forward.attention import PACKED
-from shardrun.trainer.model.forward.base import Forward, ModelRunner
-from shardrun.trainer.model.forward.kernel_checks import relative_error
+from shardrun.trainer.model.forward.base import CrossEntropy, Forward, ModelRunner
+from shardrun.trainer.model.forward.kernel_checks import first_line, relative_error
 from shardrun.trainer.model.forward.packable import NOT_REPLACEABLE, window_objection
+from shardrun.trainer.model.recurrent import mixers_of
 from shardrun.trainer.model.skeleton import base_of
 from shardrun.trainer.model.towers import set_attention
 
@@ -91,9 +92,9 @@ class PackingCheck:
             # Caught inside the backend's forward pass, so that sharding sees that pass end normally.
             try:
                 return forward.log_probs(model, inputs).values.cpu()
-            except Exception as error:
-                log.debug("The forward pass failed", exc_info=True)
-                return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+            except Exception as error:  # The model's code was not written for these inputs.
+                log.info("The forward pass failed its check", exc_info=True)
+                return f"it failed with {type(error).__name__}: {first_line(error)}"
 
         return self.runner.infer(attempt, inputs)
 
@@ -153,10 +154,19 @@ class PackingCheck:
             embedded.requires_grad_().register_hook(found.append)
             return embedded.clone()  # Some models scale it in place.
 
+        def as_in_training(model: Any, inputs: Inputs) -> CrossEntropy:
+            # Mamba calls other kernels in training mode. The switch of any dropout inside it stays off.
+            for mixer in (mixers := mixers_of(model)):
+                mixer.training = True
+            loss = forward.cross_entropy(model, inputs)
+            for mixer in mixers:
+                mixer.training = False
+            return loss
+
         scale = runner.loss_scale
         runner.set_loss_scale(1.0)
         with base_of(runner.model).get_input_embeddings().register_forward_hook(watch):
-            runner.accumulate(forward.cross_entropy, inputs, 1.0, last=True, dropout=False)
+            runner.accumulate(as_in_training, inputs, 1.0, last=True, dropout=False)
         norm = runner.update(0.0)
         runner.set_loss_scale(scale)
         ids, rows = inputs["input_ids"].flatten(), torch.stack(found).sum(0).flatten(0, -2).float().cpu()

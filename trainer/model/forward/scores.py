@@ -29,7 +29,7 @@ class PaddedScoreForward(CausalForward):
     """Scores right-padded batches."""
 
     def log_probs(self, model: Any, inputs: Inputs) -> LogProbs:
-        hidden = base_of(model).base_model(input_ids=inputs["input_ids"], use_cache=False)[0]
+        hidden = self.run_model(base_of(model).base_model, inputs)[0]
         labelled, (examples, width) = inputs["labelled"], inputs["labels"].shape
         return _with_logits(
             LogProbs(_scores(model, hidden.flatten(0, 1)[labelled]), labelled // width, examples)

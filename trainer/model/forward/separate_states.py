@@ -13,6 +13,15 @@ from shardrun.trainer.model.skeleton import layers_of
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+def example_starts(mixer: nn.Module, bounds: Tensor, owners: Tensor) -> dict[str, Tensor]:
+    """The arguments that tell this mixer's kernels where the examples of a row start.
+
+    `bounds` is (examples + 1,), and `owners`, (1, tokens), is each token's example. Both are int32.
+    """
+    starts, takes = {"cu_seq_lens_q": bounds, "seq_idx": owners}, inspect.signature(mixer.forward).parameters
+    return {key: value for key, value in starts.items() if key in takes or "kwargs" in takes}
+
+
 class SeparateStates:
     """Hooks each mixer (see `model.recurrent`) so that it starts afresh at every example. There are two ways.
 
@@ -45,11 +54,7 @@ class SeparateStates:
             return args, kwargs
         index = packing.batch_index
         if packing.state_kernels:
-            starts = {"cu_seq_lens_q": packing.varlen.cu_seqlens_q, "seq_idx": index.examples}
-            takes = inspect.signature(mixer.forward).parameters
-            return args, kwargs | {
-                key: value for key, value in starts.items() if {key, "kwargs"} & takes.keys()
-            }
+            return args, kwargs | example_starts(mixer, packing.varlen.cu_seqlens_q, index.examples)
         row: Tensor = args[0] if args else kwargs["hidden_states"]
         batch = row.new_zeros(index.shape[0] * index.shape[1], row.shape[-1])
         batch = batch.index_copy(0, index.places, row[0]).unflatten(0, index.shape)

@@ -1,0 +1,88 @@
+"""Gives each example the rotary frequencies of its own length, under dynamic RoPE and LongRoPE.
+
+Transformers chooses these frequencies by the highest position of the whole micro-batch, and dynamic RoPE also
+remembers the longest of earlier ones. Here each example gets those that a newly loaded model would give it alone.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_KINDS = ("dynamic", "longrope")
+
+
+def _switches(config: Any) -> list[tuple[str, int]]:
+    """Each kind of RoPE in the model that depends on the length, and the length past which it does."""
+    text = config.get_text_config()
+    given = getattr(text, "rope_parameters", None) or {}
+    # A model with several types of layer has parameters for each type.
+    each_type = (
+        [given] if "rope_type" in given else [one for one in given.values() if isinstance(one, Mapping)]
+    )
+    found = []
+    for parameters in each_type:
+        if parameters.get("rope_type") == "longrope":
+            original = parameters.get("original_max_position_embeddings")
+            found.append(("longrope", original or text.max_position_embeddings))
+        elif parameters.get("rope_type") == "dynamic":
+            found.append(("dynamic", text.max_position_embeddings))
+    return found
+
+
+def switch_length(config: Any) -> int | None:
+    """The length past which the model's rotary frequencies change. None if they never do."""
+    return min((length for _, length in _switches(config)), default=None)
+
+
+def have_same_frequencies(config: Any, lengths: Sequence[int]) -> bool:
+    """Whether examples of these lengths all get the same frequencies, so that they can share a prefix."""
+    for kind, switch in _switches(config):
+        choices = {length > switch if kind == "longrope" else max(length, switch) for length in lengths}
+        if len(choices) > 1:
+            return False
+    return True
+
+
+def _depends_on_length(module: nn.Module) -> bool:
+    kind = getattr(module, "rope_type", None)
+    return any(each in _KINDS for each in (kind.values() if isinstance(kind, Mapping) else [kind]))
+
+
+def _by_length(
+    lengths: Tensor, rotary: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+) -> Any:
+    """A forward hook that computes the rotary embedding again for each of the distinct `lengths`."""
+    options = dict(zip(("x", "position_ids", "layer_type"), args, strict=False)) | kwargs
+    states, positions = options.pop("x", None), options.pop("position_ids")
+    states = options.pop("hidden_states") if states is None else states
+    first = torch.zeros_like(positions[..., :1])
+    results = [output] if isinstance(output, Tensor) else list(output)  # Each is (rows, tokens, width).
+    for length in lengths.unique().tolist():
+        rotary.forward(states, first, **options)  # A short sequence makes dynamic RoPE forget the long ones.
+        # The added position tells the module the length.
+        found = rotary.forward(
+            states, torch.cat([positions.clamp(max=length - 1), first + length - 1], dim=-1), **options
+        )
+        parts, is_own = [found] if isinstance(found, Tensor) else found, (lengths == length)[..., None]
+        results = [torch.where(is_own, part[:, :-1], old) for part, old in zip(parts, results, strict=True)]
+    rotary.forward(states, first, **options)
+    return results[0] if isinstance(output, Tensor) else tuple(results)
+
+
+@contextmanager
+def own_frequencies(model: nn.Module, lengths: Tensor | None) -> Iterator[None]:
+    """A context for one forward pass, in which each token's frequencies follow from its example's length.
+
+    `lengths` is (rows, tokens) or (rows, 1), and None for a model whose frequencies are fixed.
+    """
+    with ExitStack() as hooks:
+        if lengths is not None:
+            for rotary in filter(_depends_on_length, model.modules()):
+                hooks.enter_context(
+                    rotary.register_forward_hook(partial(_by_length, lengths), with_kwargs=True)
+                )
+        yield
