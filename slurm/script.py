@@ -10,15 +10,12 @@ from jinja2 import Environment, StrictUndefined
 
 from shardrun.slurm.allocation import FIRST_PORT, PORTS
 from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.secrets import find_secrets
 
 Options = Mapping[str, str | bool]
 
 END_VARIABLE = "SHARDRUN_JOB_END"
 """Set by `job.sbatch`: the time limit of this allocation, in Unix time."""
-
-_SECRET_NAME = r"\w*(?:TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)"
-_SECRET_ASSIGNMENT = re.compile(rf"\b({_SECRET_NAME})=[\"']?[\w+-]")
-_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 
 
 class ScriptAction(IntEnum):
@@ -84,16 +81,11 @@ def refuse_secrets(text: str, environ: Mapping[str, str]) -> None:
 
     A job's script can be read by administrators, and on many clusters by everyone.
     """
-    names = [
-        name
-        for name, value in environ.items()
-        if re.fullmatch(_SECRET_NAME, name) and len(value) > 7 and value in text
-    ]
-    names += _SECRET_ASSIGNMENT.findall(text) + ["HF_TOKEN"] * bool(_HUB_TOKEN.search(text))
-    if names:
+    if secret := next(find_secrets(text, environ), None):
+        name = secret.description if secret.description.isidentifier() else "NAME"
         raise UserError(
-            f"job.sbatch would hold the secret {names[0]}. Take it out of the job, and export it in the shell "
-            f"that submits: the job inherits it. Or read it from a file: export {names[0]}=$(cat ~/.secret)."
+            f"job.sbatch would hold the secret {secret.description}. Take it out of the job, and export it in the "
+            f"shell that submits: the job inherits it. Or read it from a file: export {name}=$(cat ~/.secret)."
         )
 
 

@@ -1,5 +1,6 @@
 """The `report` command."""
 
+import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -29,9 +30,9 @@ def report_command(
     from shardrun.launcher.sweeps.folder import SweepFolder
     from shardrun.trainer.config.text_table import visible
     from shardrun.trainer.reporting.page import render_report
+    from shardrun.trainer.reporting.page_file import free_page, write_page
     from shardrun.trainer.reporting.summary import comparison, summarize
     from shardrun.trainer.reporting.table import comparison_table
-    from shardrun.trainer.run.files import write_text
     from shardrun.trainer.run.folder import RunFolder
 
     sweeps = [SweepFolder.at(path) for path in runs]
@@ -55,10 +56,12 @@ def report_command(
             if home and page.name == "report.html":
                 home.write_text(page.name, render_report(summaries))
             else:
-                write_text(page, render_report(summaries))
+                page = out or free_page(page.parent)
+                write_page(page, render_report(summaries))
         except OSError as error:
             raise UserError(f"Cannot write {page}: {error.strerror}. Give --out another file.") from None
     if as_json:
         print_json(comparison(summaries))
     else:
-        print(f"{comparison_table(summaries)}\n\nWrote {visible(str(page))}")
+        table = comparison_table(summaries, shutil.get_terminal_size((110, 24)).columns)
+        print(f"{table}\n\nWrote {visible(str(page))}")

@@ -7,6 +7,7 @@ from shardrun.launcher.cluster.batch_script import with_plain_options
 from shardrun.launcher.cluster.requeueing import RequeueRecord, write_record
 from shardrun.slurm.script import BatchScript, log_pattern, refuse_secrets, render
 from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.secrets import HIDDEN, without_secrets
 from shardrun.trainer.run.folder import RunFolder
 from support.runs import BIN
 from support.workloads import job_with
@@ -116,6 +117,45 @@ def test_secrets_are_refused_and_not_repeated(line):
     assert line.split()[1] not in str(refusal.value)
 
 
-def test_reading_a_secret_at_run_time_is_allowed():
-    text = 'export HF_TOKEN=$(cat ~/.token) WANDB_API_KEY="$KEY" TOKENIZERS_PARALLELISM=false'
+@pytest.mark.parametrize(
+    "line",
+    [
+        "wandb login {}",
+        "wandb login --relogin --host https://tracker.invalid '{}'",
+        "export https_proxy=http://ada:{}@proxy.invalid:3128",
+        "export HTTP_PROXY=ada:{}@192.0.2.1:3128",
+        "pip config set global.index-url https://ada:{}@index.invalid/simple",
+        "hf auth login --token {}",
+        "export db_password={}",
+        "export OPENAI_KEY={}",
+        "docker login -u ada -p {} registry.invalid",
+        "echo {} | apptainer registry login --password-stdin docker://registry.invalid",
+        "curl -u ada:{} https://files.invalid",
+        'curl -H "Authorization: Bearer {}" https://files.invalid',
+        "aws configure set aws_secret_access_key {}",
+        "echo 'machine tracker.invalid login user password {}' >> ~/.netrc",
+        "#SBATCH --export=ALL,WANDB_API_KEY={}",
+    ],
+)
+def test_a_secret_is_found_by_what_it_is_given_to(line):
+    with pytest.raises(UserError, match="would hold the secret") as refusal:
+        refuse_secrets(line.format("0123abcd"), {})
+    assert "0123abcd" not in str(refusal.value)
+    assert without_secrets(line.format("0123abcd"), {}) == line.format(HIDDEN)
+    assert refuse_secrets(line.format("$FROM_THE_SHELL"), {}) is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'export HF_TOKEN=$(cat ~/.token) WANDB_API_KEY="$KEY" TOKENIZERS_PARALLELISM=false',
+        "export GOOGLE_APPLICATION_CREDENTIALS=/etc/keys/lab.json HF_TOKEN_PATH=~/.token",
+        "wandb login --verify\nmodule load cuda\nwandb login 2> /dev/null || true",
+        "#SBATCH --signal=B:USR1@120\n#SBATCH --mail-user=ada@lab.invalid",
+        "apptainer pull docker://registry.invalid/torch:25.01@sha256:0123abcd",
+        "git clone git@code.invalid:lab/tools && pip install git+https://code.invalid/lab/tools@main",
+        "spack load cuda@12.4 && export PAD_TOKEN=x HF_HUB_DISABLE_IMPLICIT_TOKEN=1",
+    ],
+)
+def test_reading_a_secret_at_run_time_and_ordinary_lines_are_allowed(text):
     assert refuse_secrets(text, {"HF_TOKEN": "made-up-value"}) is None

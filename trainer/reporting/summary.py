@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from typing import Any
 
 from shardrun.trainer.config.job import Lora
 from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.config.secrets import HIDDEN, is_secret_name, without_secrets
 from shardrun.trainer.config.traits import TASKS
 from shardrun.trainer.reporting.classes import ClassReport, class_report
 from shardrun.trainer.run.events import Event
@@ -123,12 +125,28 @@ def dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield f"{prefix}{key}", value
 
 
+def _hidden(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _hidden(inner, name) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_hidden(inner, key) for inner in value]
+    if isinstance(value, str):
+        return HIDDEN if is_secret_name(key) else without_secrets(value, os.environ)
+    return value
+
+
+def public_values(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns a job's values for others to read: without secrets, and without `slurm`, which describes a site."""
+    return _hidden({key: value for key, value in values.items() if key != "slurm"})
+
+
 def _keys(run: RunFolder) -> dict[str, Any]:
     """Return the run's job by dotted key, with hooks and sources in their shortest form."""
     job = run.read_job()
     values = job.to_dict()
     hooks = [hook.model_dump(mode="json", exclude_defaults=True) for hook in job.eval.hooks]
     values["eval"]["hooks"] = [hook["name"] if len(hook) == 1 else hook for hook in hooks]
+    values = public_values(values)
     lora = values["lora"] or dict.fromkeys(Lora.model_fields)
     for split in ("train", "eval", "test"):
         sources = [
@@ -192,10 +210,11 @@ def summarize(
     names = _names(runs, [keys["name"] for keys in all_keys])
     summaries = []
     for index, run in enumerate(runs):
-        status = statuses[index] if statuses else run.read_status()
+        # An error may quote an address or a command.
+        status = _hidden(statuses[index] if statuses else run.read_status())
         events: dict[str, list[Event]] = {}
         for event in run.events():
-            events.setdefault(event["event"], []).append(event)
+            events.setdefault(event["event"], []).append(_hidden(event) if "message" in event else event)
         # A run that was made longer still has the results of its earlier end.
         splits = ("eval", "test") if status.get("state") == "finished" else ()
         results = {

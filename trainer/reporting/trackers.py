@@ -6,12 +6,12 @@ import re
 import textwrap
 import uuid
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.secrets import without_secrets
 from shardrun.trainer.config.yaml_text import dump_yaml
-from shardrun.trainer.reporting.summary import dotted
+from shardrun.trainer.reporting.summary import dotted, public_values
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.folder import RunFolder
 
@@ -39,13 +39,15 @@ class Trackers:
     def _guarded(self, name: str, action: Callable[..., object], *arguments: Any) -> None:
         try:
             action(*arguments)
-        except Exception as error:
+        except Exception as error:  # A tracker's library or server can fail in any way.
             log.info("The tracker %s failed", name, exc_info=True)
-            cause = textwrap.shorten(str(error), 300) or type(error).__name__
+            cause = textwrap.shorten(without_secrets(f"{type(error).__name__}: {error}", os.environ), 300)
             self._warn(f"warning: The tracker {name} failed, and training goes on without it: {cause}")
             if tracker := self._open.pop(name, None):
-                with suppress(Exception):
+                try:
                     tracker.finish()
+                except Exception:  # It has failed already, and the user has been told.
+                    log.info("The tracker %s could not be closed", name, exc_info=True)
 
     def _started(self, tracker: Any) -> Any:
         tracker.start()
@@ -56,8 +58,7 @@ class Trackers:
         RunFolder(self._folder).write_json(self._ids_file.name, read_json(self._ids_file) | ids, self._warn)
 
     def _keys(self) -> dict[str, Any]:
-        """Return the job's keys to log, without `slurm`, whose shell lines describe a site and not an experiment."""
-        values = {key: value for key, value in self._job.to_dict().items() if key != "slurm"}
+        values = public_values(self._job.to_dict())
         return {key: value for key, value in dotted(values) if value not in (None, "", [])}
 
     def _start_tensorboard(self) -> None:

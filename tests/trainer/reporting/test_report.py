@@ -22,6 +22,11 @@ from support.runs import launch, tiny_job
 from support.tiny import write_rows
 
 MARKUP = """</script><b id="planted">it's "bold" &amp; {{ 7 * 7 }}</b>"""
+PRIVATE_KEYS = {
+    "slurm__setup": ["wandb login private-1"],
+    "slurm__sbatch": {"mail-user": "private-2"},
+    "eval__hooks": [{"name": "own.py:judge", "api_key": "private-3"}],
+}
 
 
 class Page(HTMLParser):
@@ -145,6 +150,42 @@ def test_runs_are_compared_by_what_differs(tmp_path):
     table = report(first.path, second.path, "--out", tmp_path / "both.html")
     assert table.splitlines()[2].split() == ["b/run", "stopped", "2", "0.0003", "2", "2.5"]
     assert "train.learning_rate" in Page((tmp_path / "both.html").read_text()).text
+
+
+def test_runs_that_differ_in_much_get_a_column_each_and_every_score(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    runs = [written_run(tmp_path / "sft", [2.0], data__system="Be brief. " * 40)]
+    runs += [written_run(tmp_path / f"dpo-{n}", [0.6], objective="dpo") for n in range(5)]
+    scores = {f"reward_of_a_long_name_{n}": n + 0.5 for n in range(14)}
+    write_json(runs[-1].path / "eval_results.json", scores)
+    lines = report(*(run.path for run in runs), "--out", tmp_path / "all.html").splitlines()[:-1]
+    assert max(map(len, lines)) <= 100
+    last_cells = {line.split()[0]: line.split()[-1] for line in lines if line}
+    assert {name: float(last_cells[f"eval.{name}"]) for name in scores} == scores
+
+
+def test_the_users_own_page_is_kept_and_an_unchanged_report_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = [written_run(tmp_path / name, [2.0]).path for name in "ab"]
+    for name in ("report.html", "named.html"):
+        (tmp_path / name).write_text("mine")
+    for _ in range(2):
+        assert report(*runs).endswith("Wrote report-2.html\n")
+        report(*runs, "--out", "named.html")
+    kept = [path.relative_to(tmp_path) for path in tmp_path.rglob("*.html") if path.read_text() == "mine"]
+    assert sorted(map(str, kept)) == ["kept/named.html", "report.html"]
+    edited = (tmp_path / "report-2.html").read_text().replace("2 runs", "Our runs")
+    (tmp_path / "report-2.html").write_text(edited)
+    assert report(*runs).endswith("Wrote report-3.html\n")
+
+
+def test_a_report_holds_nothing_of_slurm_and_no_secret(tmp_path):
+    run = written_run(tmp_path / "run", [1.0], "failed", **PRIVATE_KEYS)
+    run.update_status(error="The proxy http://ada:private-4@proxy.invalid refused.")
+    run.record("error", message="GET /models?api_key=private-5 failed.")
+    other = written_run(tmp_path / "other", [1.0])
+    for text in (page_of(run).text, page_of(run, other).text, report(run.path, other.path, "--json")):
+        assert "private-" not in text and "own.py:judge" in text and "proxy.invalid" in text
 
 
 def test_runs_that_never_started_died_or_diverged_have_a_page(tmp_path):
