@@ -9,6 +9,7 @@ from shardrun.trainer.checkpoint.integrity import verify
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.engine.loop import evaluate
 from shardrun.trainer.engine.state import Training, TrainState
+from shardrun.trainer.evaluation.timing import best_of
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.reporting.recorder import Recorder
 from shardrun.trainer.run.folder import RunFolder
@@ -34,12 +35,18 @@ def final_scores(training: Training, state: TrainState) -> FinalScores:
     step, scores = state.best.step if state.best else state.step, {}
     if job.eval.tracked and not state.best:
         recorder.say(f"warning: No evaluation gave {job.eval.tracked}, so final/ is the last step.")
+    elif (overall := best_of(job.eval, state.evaluated)) and overall.step != step:
+        recorder.say(
+            f"warning: The best {job.eval.tracked} was at step {overall.step}, which has no checkpoint. "
+            f"Step {step} is the best that has one, and becomes final/."
+        )
+    elif step != state.step:
+        recorder.say(f"The best {job.eval.tracked} was at step {step}, which becomes final/.")
     with training.context.watchdog.paused():
         verify(checkpoint_path(RunFolder.of(job), step), training.context.ranks, weights_only=True)
     if data.eval and step == state.step:
         scores["eval"] = state.evaluated[step]
     elif data.eval:
-        recorder.say(f"The best {job.eval.tracked} was at step {step}, which becomes final/.")
         training.checkpointer.load_weights(step)
         scores["eval"] = evaluate(training, "eval", data.eval, state.step)
     if data.test:

@@ -1,6 +1,7 @@
 """The training loop, for every task, objective and backend."""
 
-from contextlib import nullcontext, suppress
+import logging
+from contextlib import nullcontext
 
 from shardrun.trainer.data.examples import Split
 from shardrun.trainer.engine.state import Training, TrainState
@@ -16,6 +17,8 @@ from shardrun.trainer.run.stopping import Stopped
 
 _SKIPS_IN_A_ROW = 3
 
+log = logging.getLogger(__name__)
+
 
 class Diverged(Exception):
     """The loss or its gradient stays non-finite."""
@@ -30,8 +33,10 @@ def train(training: Training, state: TrainState) -> bool:
     try:
         finished = _run_steps(training, state)
     except Exception:
-        with suppress(Exception):  # The first error is the one to report.
+        try:
             training.checkpointer.wait()
+        except Exception:  # The first error is the one to report, and often this one's cause.
+            log.exception("The save that was in flight failed too")
         raise
     training.checkpointer.wait()
     return finished
@@ -44,7 +49,8 @@ def _run_steps(training: Training, state: TrainState) -> bool:
     try:
         if state.step == 0 and training.data.eval:
             save_base_answers(_runner(training), training.predictor, training.data.eval)
-        _evaluate_if_due(training, state)  # At step 0, or one that was interrupted before this resume.
+        # At step 0, at one that was interrupted before this resume, or where a new `eval.patience` ends the run.
+        _evaluate_if_due(training, state, is_last=_is_out_of_patience(training, state))
         while state.step < min(total, stop_at) and not _is_out_of_patience(training, state):
             outcome = run_step(training, state.step + 1)
             state.step += 1
@@ -82,7 +88,7 @@ def _record_mark(training: Training, state: TrainState) -> None:
 
 
 def _is_out_of_patience(training: Training, state: TrainState) -> bool:
-    return timing.is_out_of_patience(training.job.eval, state.best, state.evaluated)
+    return timing.is_out_of_patience(training.job.eval, state.evaluated)
 
 
 def _note_skip(recorder: Recorder, step: int, skipped: list[list[str]]) -> None:
@@ -104,9 +110,9 @@ def _save(training: Training, state: TrainState, in_foreground: bool = False) ->
     training.checkpointer.save(state.step, state.best, in_foreground)
 
 
-def _evaluate_if_due(training: Training, state: TrainState) -> None:
+def _evaluate_if_due(training: Training, state: TrainState, is_last: bool = False) -> None:
     settings, sampler, step = training.job.eval, training.sampler, state.step
-    due = timing.is_due(settings, step, sampler.total_steps, sampler.steps_per_epoch)
+    due = is_last or timing.is_due(settings, step, sampler.total_steps, sampler.steps_per_epoch)
     if training.data.eval is None or not due or step in state.evaluated:
         return
     scores = evaluate(training, "eval", training.data.eval, step)

@@ -11,6 +11,7 @@ from shardrun.trainer.config.open_keys import as_begun
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.engine.state import RankContext
+from shardrun.trainer.evaluation.timing import best_of
 from shardrun.trainer.run.folder import RunFolder
 
 
@@ -33,6 +34,15 @@ def _with_sound_best(
         f"warning: {finding} It was the best so far, so final/ will be the best from here on."
     )
     return state.model_copy(update={"best": None})
+
+
+def _with_earlier_best(job: Job, ranks: Ranks, state: CheckpointState, steps: list[int]) -> CheckpointState:
+    """Finds the best of the saved steps, if `eval.patience` is new and so no best step was recorded."""
+    if not job.eval.tracked or Job.model_validate(state.job).eval.tracked:
+        return state
+    evaluated = ranks.broadcast(RunFolder.of(job).evaluations() if ranks.is_main else {})
+    saved = {step: scores for step, scores in evaluated.items() if step in steps and step <= state.step}
+    return state.model_copy(update={"best": best_of(job.eval, saved)})
 
 
 def as_resumed(job: Job, ranks: Ranks) -> Job:
@@ -62,6 +72,7 @@ def resumed_state(
         aside = ranks.broadcast(move_aside(sorted(damaged), "damaged") if ranks.is_main else None)
         for finding in damaged.values():
             recorder.say(f"warning: {finding} It was moved to {aside}.")
+    state = _with_earlier_best(job, ranks, state, list(folders))
     state = _with_sound_best(run, context, state, list(folders))
     recorder.say(f"Resuming from step {state.step}.")
     if state.total_steps != total_steps:

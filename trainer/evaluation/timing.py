@@ -1,7 +1,7 @@
 """When a run evaluates, which evaluation is its best, and when it gives up on a better one."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from shardrun.trainer.checkpoint.folder import Best
 from shardrun.trainer.config.errors import UserError
@@ -69,8 +69,17 @@ def improved(settings: Eval, best: Best | None, step: int, scores: dict[str, flo
     return Best(step=step, score=score) if better and step and math.isfinite(score) else None
 
 
-def is_out_of_patience(settings: Eval, best: Best | None, evaluated_steps: Iterable[int]) -> bool:
-    """Whether `eval.patience` evaluations have followed the best one."""
-    if settings.patience is None or best is None:
+def best_of(settings: Eval, evaluated: Mapping[int, dict[str, float]]) -> Best | None:
+    """The best of these evaluations, which are by step. One without a finite value of the metric is passed over."""
+    best = None
+    for step, scores in sorted(evaluated.items()):
+        if scores.get(score_name(settings.tracked or "", scores)) is not None:
+            best = improved(settings, best, step, scores) or best
+    return best
+
+
+def is_out_of_patience(settings: Eval, evaluated: Mapping[int, dict[str, float]]) -> bool:
+    """Whether `eval.patience` evaluations have followed the best one, which may be from before the key was set."""
+    if settings.patience is None or (best := best_of(settings, evaluated)) is None:
         return False
-    return sum(step > best.step for step in evaluated_steps) >= settings.patience
+    return sum(step > best.step for step in evaluated) >= settings.patience

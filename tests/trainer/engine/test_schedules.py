@@ -61,5 +61,20 @@ def test_patience_ends_a_run_where_transformers_would_on_any_layout(tiny_llama, 
     assert len(curve(launch(job))) == step
 
 
+@pytest.mark.parametrize("keep", [1, 20])
+def test_patience_that_is_added_on_a_resume_counts_the_earlier_evaluations(tiny_llama, tmp_path, keep):
+    rows = write_chats(tmp_path / "chats.jsonl", rows=8)
+    keys = {"lora": False, "data__eval_size": 3, "train__max_steps": 30, "eval__every": 2}
+    job = tiny_job(tiny_llama, rows, tmp_path / "run", checkpoint__every=2, checkpoint__keep=keep, **keys)
+    losses = {step: scores["loss"] for step, scores in launch(job, stop_at=21).evaluations().items()}
+    best = min(losses, key=losses.get)
+    assert best <= 16
+
+    run = launch(job.updated({"eval.patience": 2}))
+    assert (run.read_status()["state"], run.read_status()["step"]) == ("finished", 21)
+    assert read_json(run.final / "metrics.json")["step"] == (best if keep > 1 else 21)
+    assert f"The best loss was at step {best}," in run.rank_log(0).read_text()
+
+
 def test_other_tools_keys_are_mapped_to_keys_that_exist():
     assert set(OUR_KEYS.values()) <= dict(dotted_keys()).keys()
