@@ -194,11 +194,10 @@ def evaluate(
     model that the run began from, `checkpoint` a step or its folder, and `server` an OpenAI-compatible URL.
     """
     from shardrun.launcher.python_values import plain_overrides, plain_value
-    from shardrun.launcher.results.scoring import score_subject
-    from shardrun.launcher.results.subjects import open_subject
+    from shardrun.launcher.results.scoring import open_for_scoring, score_subject
 
     with _scratch_folder() as scratch:
-        subject = open_subject(str(run), plain_overrides(overrides, scratch))
+        subject = open_for_scoring(str(run), plain_overrides(overrides, scratch))
         rows = plain_value([] if data is None else data, "data.eval", scratch)
         step = None if checkpoint is None else str(checkpoint)
         return score_subject(

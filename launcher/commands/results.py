@@ -51,12 +51,11 @@ def eval_command(
     shardrun eval runs/chat --server http://localhost:8000/v1
     """
     _without_progress_bars()
-    from shardrun.launcher.results.scoring import score_subject
-    from shardrun.launcher.results.subjects import open_subject
+    from shardrun.launcher.results.scoring import open_for_scoring, score_subject
     from shardrun.trainer.config.text_table import format_table, visible
 
     with redirect_stdout(sys.stderr):
-        subject = open_subject(run, overrides or ())
+        subject = open_for_scoring(run, overrides or ())
         scores, output = score_subject(subject, data or [], checkpoint, base, server, server_model)
     if as_json:
         return print_json(scores)

@@ -5,18 +5,21 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from shardrun.launcher.results.models import TEMPORARY_REMEDY
-from shardrun.launcher.results.subjects import Subject
+from shardrun.launcher.results.subjects import Subject, open_subject
 from shardrun.launcher.runs.generated_files import accelerate_program, write_accelerate_file
 from shardrun.launcher.runs.job_inputs import check_inputs_are_spared
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.job_file import load_job
+from shardrun.trainer.config.job_file import Overrides, load_job, parsed_overrides
 from shardrun.trainer.config.traits import BACKENDS
+from shardrun.trainer.data.prepare.hold_out import shuffled
 from shardrun.trainer.data.prepare.store import StoredSplit
 from shardrun.trainer.evaluation.hooks import check_hooks, check_hooks_on
 from shardrun.trainer.run.disk import write_problem, writing_to
@@ -26,6 +29,17 @@ from shardrun.trainer.run.ownership import RECORD_FILE, Record, read_record, rep
 from shardrun.trainer.run.progress import activity
 
 _PREDICTIONS = "predictions.jsonl"
+_SAMPLE_KEY = "data.max_samples"
+
+
+def open_for_scoring(name: str, overrides: Overrides) -> Subject:
+    """Open the subject of an evaluation. There `data.max_samples` counts the scored rows, and not the trained ones."""
+    if isinstance(overrides, Mapping):
+        others: Overrides = {key: value for key, value in overrides.items() if key != _SAMPLE_KEY}
+    else:
+        others = [word for word in overrides if word.partition("=")[0] != _SAMPLE_KEY]
+    subject, asked = open_subject(name, others), dict(parsed_overrides(overrides)).get(_SAMPLE_KEY)
+    return replace(subject, most_rows=load_job(subject.job.to_dict(), {_SAMPLE_KEY: asked}).data.max_samples)
 
 
 def _split(subject: Subject, job: Job, own_rows: bool) -> StoredSplit:
@@ -90,6 +104,8 @@ def _evaluate(
     if not (run or rows_job.data.eval):
         raise UserError(f"{job.model.name} is a model, which has no rows of its own. Pass --data FILE.")
     name = "+".join(Path(path).name.partition(".")[0] for path in data) or "eval"
+    if subject.most_rows:
+        name = f"{subject.most_rows}-of-{name}"
     home = run.evaluations_folder if run else Path.cwd() / "runs" / "evaluations"
     output = home / re.sub(r"[^\w.+-]", "_", f"{label}-on-{name}")[:200]
     remedy = f"Free some space, or {'copy the run to' if run else 'work in'} a folder that can be written to."
@@ -105,6 +121,9 @@ def _evaluate(
             raise UserError(f"Cannot write {output}: {problem}. {remedy}")
         split = _split(subject, rows_job, own_rows=not rows_job.data.eval)
         with tempfile.TemporaryDirectory() as scratch:
+            if subject.most_rows:
+                drawn = shuffled(np.unique(split.rows), job.data.seed)[: subject.most_rows]
+                split = split.copy_rows(drawn, Path(scratch) / "rows")
             scores = score(split, Path(scratch))
             if (predictions := Path(scratch) / _PREDICTIONS).exists():
                 shutil.copyfile(predictions, draft / _PREDICTIONS)

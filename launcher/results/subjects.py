@@ -42,6 +42,8 @@ class Subject:
     job: Job
     label_names: list[str]
     run: RunFolder | None = None
+    most_rows: int | None = None
+    """How many of the rows an evaluation draws. None is all."""
 
     def as_loaded(self, checkpoint: str | None, base: bool) -> AbstractContextManager[Job]:
         """Yield the job whose `model` is the one to load, as `models.job_for_result` does."""

@@ -186,6 +186,17 @@ def test_a_server_is_scored_on_the_runs_rows_and_hooks(run, monkeypatch):
     assert (run.evaluations_folder / "server-tuned-on-eval/predictions.jsonl").is_file()
 
 
+def test_max_samples_draws_the_same_rows_for_a_server_and_for_the_model(run, tmp_path):
+    many = write_rows(tmp_path / "many.jsonl", [chat(user(f"cat {n}"), assistant("dog")) for n in range(9)])
+    words = ["eval", run.path, "--data", many, "data.max_samples=4", "eval.hooks=[exact_match]", "--json"]
+    with serving(lambda _: {"choices": [{"message": {"content": "dog"}}]}) as (url, requests):
+        assert json.loads(printed(*words, "--server", url)) == {"exact_match": 1, "examples": 4}
+    asked = sorted(body["messages"][-1]["content"] for body in requests)
+    assert json.loads(printed(*words))["examples"] == len(set(asked)) == 4
+    lines = (run.evaluations_folder / "final-on-4-of-many/predictions.jsonl").read_text().splitlines()
+    assert [json.loads(line)["question"] for line in lines] == asked
+
+
 def test_a_server_with_another_template_and_no_tool_parser_is_named(run):
     as_text = {"content": '<tool_call>\n{"name": "delay", "arguments": {}}\n</tool_call>'}
     with serving(answering(as_text, usage={"prompt_tokens": 1})) as (url, _):

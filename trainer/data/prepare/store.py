@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -261,6 +261,19 @@ class StoredSplit:
             self._slice(name, index).astype(np.int64) for name in ("tokens", "labels", "types")
         )
         return Example(tokens, labels, types if len(types) else None)
+
+    def copy_rows(self, rows: np.ndarray, folder: Path) -> "StoredSplit":
+        """Writes the examples of some of `self.rows` to a new split in `folder`."""
+        with SplitWriter(folder, replace(self.summary)) as writer:
+            for index in np.flatnonzero(np.isin(self.rows, rows)).tolist():
+                entry, streams = self._index[index : index + 1].copy(), {}
+                for name in _STREAMS:
+                    values = self._slice(name, index)
+                    entry[f"{name}_end"] = len(values)
+                    streams[name] = values.tobytes()
+                writer.append(Block(entry, streams))
+            writer.finish()
+        return StoredSplit(folder)
 
     def origin(self, index: int) -> str:
         entry = self._index[index]
