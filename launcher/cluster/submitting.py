@@ -18,6 +18,7 @@ from shardrun.launcher.hardware.profile import Hardware
 from shardrun.launcher.planning.dry_run import noting_assumed_length, why_no_data
 from shardrun.launcher.runs.claiming import Claim
 from shardrun.launcher.runs.generated_files import write_run_files
+from shardrun.launcher.runs.idle_keys import check_pins
 from shardrun.launcher.runs.plan_files import check_folder
 from shardrun.launcher.runs.preflight import (
     OUTPUT_REMEDY,
@@ -170,8 +171,9 @@ def submit(
         from shardrun.launcher.planning.display import brief_plan
 
         request, plan = _sized_plan(job, spec, facts, kinds, limit, afresh=restart)
-        plan = noting_assumed_length(plan, None if checked else unread)
+        plan = noting_assumed_length(job, plan, None if checked else unread)
         script = script_for(job, plan, request, limit, fetched=not dry_run or has_weights(files.folder))
+        check_pins(job, plan)
         text = _accepted_text(script)
         notify(brief_plan(plan))
         if not job.slurm.container:

@@ -78,7 +78,7 @@ def _learning_changes(workload: Workload, hardware: Hardware) -> Iterator[list[C
         ]
     if job.objective.teacher and hardware.kind != "mps":
         yield [{"objective.teacher.quantization": "4bit"}]
-    source = lengths.longest - lengths.longest_target
+    source = lengths.longest_sequence - lengths.longest_target
     shorter = [{"data.max_length": 2**power} for power in range((source - 1).bit_length() - 1, 0, -1)]
     shorter = [change for change in shorter if change["data.max_length"] >= _SHORTEST]
     unfrozen: Changes = {"model.freeze": None} if job.model.freeze else {}

@@ -6,6 +6,7 @@ from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import JobSource, Overrides, load_job
 from shardrun.trainer.config.model_files import ModelFiles, find_model, tokenizer_files
 from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.memory.lengths import assumed_sequences
 from shardrun.trainer.tasks import model_spec, prepare_job, settle
 
 NO_DATA = "/replace/with/your/data"
@@ -31,11 +32,15 @@ def why_no_data(job: Job, files: ModelFiles) -> str | None:
     return None
 
 
-def noting_assumed_length(plan: Plan, unread: str | None) -> Plan:
+def noting_assumed_length(job: Job, plan: Plan, unread: str | None) -> Plan:
     """Add to the plan's reasons that the example length is assumed. `unread` says why; None adds nothing."""
     if unread is None:
         return plan
-    note = f"{unread}, so every example is taken to have {plan.longest_example:,} tokens."
+    count = assumed_sequences(job)
+    rows = (
+        "every example is taken to have" if count == 1 else f"every row is taken to be {count} sequences of"
+    )
+    note = f"{unread}, so {rows} {plan.longest_example // count:,} tokens."
     return plan.model_copy(update={"reasons": plan.reasons | {"longest_example": note}})
 
 
@@ -52,4 +57,4 @@ def plan_only(job: Job, hardware: Hardware, read_data: bool = True) -> Plan:
         job, spec = settle(job, spec)
         spec, data = prepare_job(job, spec)
         facts = data_facts(job, data)
-    return noting_assumed_length(plan_workload(workload_of(job, spec, facts), spec, hardware), unread)
+    return noting_assumed_length(job, plan_workload(workload_of(job, spec, facts), spec, hardware), unread)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardrun.launcher.planning.user_configs import pins_from_deepspeed_config
+from shardrun.launcher.runs.idle_keys import check_keys, check_keys_on_data
 from shardrun.launcher.runs.job_inputs import check_inputs_are_spared
 from shardrun.launcher.runs.restarting import files_of_run
 from shardrun.trainer.checkpoint import folder as checkpoints
@@ -104,6 +105,7 @@ def preflight(
     Without `ask_hub` the token for `export.hub` is not checked: a compute node may have no network.
     """
     RunFolder.of(job).check_is_ours()
+    check_keys(job, resumes=bool(resume_from))
     check_extras(job, pins_from_deepspeed_config(job).execution.backend)
     if job.objective.is_own:
         load_objective_function(job.objective.name)
@@ -141,6 +143,7 @@ def preflight(
         from shardrun.trainer.evaluation.hooks import check_hooks_on
 
         check_hooks_on(job, spec.tokenizer)
+    check_keys_on_data(job, data.eval is not None, resumes=bool(resume_from))
     class_weights(job, data)
     check_best(job, score_names(job, data))
     facts = data_facts(job, data)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from shardrun.launcher.planning.ladder import leaner_choices, other_backends
 from shardrun.launcher.runs.claiming import Claim
 from shardrun.launcher.runs.generated_files import launch_command, write_run_files
+from shardrun.launcher.runs.idle_keys import check_pins
 from shardrun.launcher.runs.preflight import (
     OUTPUT_REMEDY,
     CheckedJob,
@@ -182,6 +183,7 @@ def prepared_start(
                 "`shardrun plan --out DIR`, which prints the command for each."
             )
         check_extras(job, plan.backend)
+        check_pins(job, plan)
         check_disk(job, plan)
         check_quota(checked, plan)
         show_plan(plan)

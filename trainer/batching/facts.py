@@ -49,4 +49,5 @@ def data_facts(job: Job, data: PreparedData) -> DataFacts:
         shared_prefix=saved,
         longest_target=int(train.label_counts.max()) if job.traits.encoder_decoder else 0,
         longest_prefix=longest_prefix,
+        longest_sequence=max(int(split.lengths.max()) for split in (train, data.eval, data.test) if split),
     )

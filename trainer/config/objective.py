@@ -16,10 +16,24 @@ from shardrun.trainer.config.job_values import Amount, Positive, Text
 from shardrun.trainer.config.section import Section
 from shardrun.trainer.config.traits import OBJECTIVES, OWN_OBJECTIVE, ObjectiveTraits
 
+_LOSSES_OF_DPO = ("ipo", "hinge")
+_LONGEST_ACRONYM = 5
+
 
 def from_bare_name(value: Any) -> Any:
     """Read a bare value as `{name: value}`."""
     return value if isinstance(value, dict | Section | None) else {"name": value}
+
+
+def _advice_on(name: str) -> str:
+    """Corrects a slip of the keyboard, but offers no method for another: their names often differ by one letter."""
+    if name in _LOSSES_OF_DPO:
+        return f"Use objective=dpo objective.loss={name}"
+    for known in OBJECTIVES:
+        is_close = len(known) > _LONGEST_ACRONYM and difflib.get_close_matches(name, [known], cutoff=0.8)
+        if is_close or sorted(name) == sorted(known):
+            return f"Use {known}"
+    return f"shardrun has {', '.join(OBJECTIVES)}, and takes your own as module:function"
 
 
 class _Named(Section):
@@ -118,11 +132,7 @@ class ObjectiveSettings(_Named):
     def checked(self) -> Self:
         """Raise `ValueError` for an unknown name, or for options that this objective lacks or needs."""
         if not self.is_own and self.name not in OBJECTIVES:
-            nearest = difflib.get_close_matches(self.name, OBJECTIVES, n=1)
-            raise ValueError(
-                f"There is no objective {self.name!r}. Use "
-                + (nearest[0] if nearest else f"{', '.join(OBJECTIVES)}, or your own module:function")
-            )
+            raise ValueError(f"There is no objective {self.name!r}. {_advice_on(self.name)}")
         known = self.traits.options
         # The user's function is given any other option, but never a teacher.
         foreign = [key for key in self.options if key not in known and (key == "teacher" or not self.is_own)]

@@ -185,14 +185,16 @@ class OptimizerTraits:
     shardable: bool = True
     """Whether it updates each element independently, so that sharding does not change its result."""
     needs_bitsandbytes: bool = False
+    has_betas: bool = True
+    """Whether it reads `train.betas`."""
 
 
 OPTIMIZERS = {
     "adamw": OptimizerTraits(8),
     # Each of the two moments takes a byte per parameter, and an fp32 scale per block of 256.
     "adamw-8bit": OptimizerTraits(2 + 8 / 256, shardable=False, needs_bitsandbytes=True),
-    "adafactor": OptimizerTraits(0, factored=True, shardable=False),
-    "sgd": OptimizerTraits(0),
+    "adafactor": OptimizerTraits(0, factored=True, shardable=False, has_betas=False),
+    "sgd": OptimizerTraits(0, has_betas=False),
 }
 
 if TYPE_CHECKING:  # A type checker cannot follow a Literal that is built from a table.

@@ -125,6 +125,8 @@ class DataFacts:
     """The longest decoder target of an encoder-decoder task, or else 0."""
     longest_prefix: int = 0
     """The longest shared prefix in the first steps."""
+    longest_sequence: int = 0
+    """The longest single example, which is shorter than `longest` where groups hold several. 0 means the same."""
 
 
 @dataclass(frozen=True)

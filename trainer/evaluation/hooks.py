@@ -23,6 +23,15 @@ from shardrun.trainer.evaluation.text_overlap import Bleu, Rouge
 
 log = logging.getLogger(__name__)
 
+_NUMBER = re.compile(r"(?P<sign>-?)\$?(?P<whole>[1-9]\d{0,2}(?:,\d{3})+|\d+)(?P<fraction>\.\d+)?\.?")
+
+
+def _plain_number(answer: str) -> str:
+    """Spells a number one way, so that `$1,000.00` equals `1000`. Any other answer stays as it is."""
+    if not (match := _NUMBER.fullmatch(answer)):
+        return answer
+    return match["sign"] + match["whole"].replace(",", "") + (match["fraction"] or "").rstrip("0").rstrip(".")
+
 
 class ExactMatch:
     """The fraction of predictions that equal a reference, after the hook's `pattern` has extracted each answer."""
@@ -41,7 +50,11 @@ class ExactMatch:
     def add(self, scored: Scored) -> None:
         # A reference may be the bare answer, which the pattern does not match.
         wanted = [self._answer(text) or text.strip() for text in scored["references"]]
-        self._right, self._rows = self._right + (self._answer(scored["prediction"]) in wanted), self._rows + 1
+        answer = self._answer(scored["prediction"])
+        if self._pattern and answer:
+            answer, wanted = _plain_number(answer), list(map(_plain_number, wanted))
+        self._right += answer in wanted
+        self._rows += 1
 
     def scores(self) -> dict[str, float]:
         return {"exact_match": self._right / self._rows}
@@ -93,8 +106,23 @@ def sampling(job: Job) -> tuple[int, float]:
     return asked[0] if asked and asked[0][1] > 0 else (0, 0.0)
 
 
+def unused_options(job: Job) -> list[str]:
+    """Describes each option of one built-in hook that the job gives to another."""
+    findings = []
+    for hook in (hook for hook in job.eval.hooks if hook.name in _BUILT_IN):
+        for option in hook.model_dump(exclude_defaults=True, exclude={"name"}):
+            takers = [name for name, options in _OPTIONS.items() if option in options]
+            if takers and hook.name not in takers:
+                findings.append(
+                    f"eval.hooks: {hook.name} does not use its option {option!r}, which is for {' and '.join(takers)}."
+                )
+    return findings
+
+
 def check_hooks(job: Job) -> None:
     """Raises `UserError` for a hook that cannot work, so that the job fails before it trains."""
+    for finding in unused_options(job):  # A new run is refused for these, but a stored one must go on.
+        print_once(finding)
     names = [hook.name for hook in job.eval.hooks]
     if names and not job.traits.generates:
         raise UserError(f"eval.hooks score generated text, and {job.task} generates none. Remove them.")
@@ -111,12 +139,6 @@ def check_hooks(job: Job) -> None:
             raise UserError(f"eval.hooks: there is no hook {hook.name!r}. {advice}")
         if hook.name in _BUILT_IN and hook.model_extra:
             raise UserError(f"eval.hooks: {hook.name} has no option {min(hook.model_extra)!r}. Remove it.")
-        given = hook.model_dump(exclude_defaults=True, exclude={"name"})
-        if hook.name in _BUILT_IN and (unused := sorted(set(given) - set(_OPTIONS.get(hook.name, ())))):
-            takers = " and ".join(name for name, options in _OPTIONS.items() if unused[0] in options)
-            print_once(
-                f"eval.hooks: {hook.name} does not use its option {unused[0]!r}, which is for {takers}."
-            )
         if hook.name == "rouge":
             require_package("nltk", "eval.hooks: rouge")
         if hook.name in _RUN_CODE and not job.eval.allow_code_execution:
@@ -132,7 +154,7 @@ def check_hooks(job: Job) -> None:
             re.compile(hook.pattern or "")
             if hook.name not in _BUILT_IN:
                 load_function(hook.name)
-        except Exception as error:
+        except Exception as error:  # The user's module runs as it is imported.
             raise UserError(
                 f"eval.hooks: {hook.name} cannot be set up ({type(error).__name__}: {error}). Fix it or remove it."
             ) from None
@@ -159,7 +181,10 @@ class Hooks:
     def _guarded(self, index: int, action: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return action(*arguments)
-        except (Exception, SystemExit) as error:
+        except (
+            Exception,
+            SystemExit,
+        ) as error:  # A hook runs the user's code, or a scorer's on generated text.
             name = self._hooks[index].name
             log.exception("The hook %s failed", name)
             self._metrics.pop(index, None)

@@ -18,6 +18,12 @@ class Lengths:
     longest_target: int
     label_share: float
     shared_prefix: float
+    longest_sequence: int
+
+
+def assumed_sequences(job: Job) -> int:
+    """The sequences that a row is taken to hold before the data is read: a pair, where replies are compared."""
+    return 2 if job.objective.traits.rows == "ranked" else 1
 
 
 def example_lengths(job: Job, shape: ModelShape, facts: DataFacts | None) -> Lengths:
@@ -27,13 +33,20 @@ def example_lengths(job: Job, shape: ModelShape, facts: DataFacts | None) -> Len
     """
     if facts:
         return Lengths(
-            facts.longest, facts.mean_length, facts.longest_target, facts.label_share, facts.shared_prefix
+            facts.longest,
+            facts.mean_length,
+            facts.longest_target,
+            facts.label_share,
+            facts.shared_prefix,
+            facts.longest_sequence or facts.longest,
         )
     length = job.data.max_length
     if length == "auto":
         length = min(ASSUMED_LENGTH, shape.max_positions or ASSUMED_LENGTH)
     target = job.data.max_target_length if shape.encoder_decoder else 0
-    return Lengths(length + target, length + target, target, target / (length + target) or 1.0, 0.0)
+    sequence = length + target
+    group = sequence * assumed_sequences(job)
+    return Lengths(group, group, target, target / sequence or 1.0, 0.0, sequence)
 
 
 def flops_per_token(shape: ModelShape, lengths: Lengths) -> float:

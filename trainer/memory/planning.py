@@ -29,7 +29,7 @@ def _warnings(setup: Setup, lengths: Lengths) -> list[str]:
             f"{layout.world_size} ranks share steps of {job.train.global_batch_size} examples, so some idle. "
             f"Use fewer devices, or train.global_batch_size={shares} or more."
         )
-    if (longest := lengths.longest - lengths.longest_target) > (shape.max_positions or longest):
+    if (longest := lengths.longest_sequence - lengths.longest_target) > (shape.max_positions or longest):
         warnings.append(
             f"Examples of {longest:,} tokens are beyond the {shape.max_positions:,} positions that this model was "
             f"made for, so it starts out poor on them. Set data.max_length={shape.max_positions} unless you mean "

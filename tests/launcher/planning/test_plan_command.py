@@ -44,6 +44,15 @@ def test_the_full_fine_tune_there_is_sharded_without_offload(llama_8b):
     assert plan["backend"] in ("zero1", "zero2", "zero3", "fsdp")
 
 
+def test_without_data_a_row_of_preferences_is_two_replies(llama_8b):
+    words = [*llama_8b, "--hardware", "h100-80gb", "data.max_length=1024"]
+    supervised, paired = planned(*words), planned(*words, "objective=dpo")
+    assert (
+        paired["longest_example"] == 2048 and "2 sequences of 1,024" in paired["reasons"]["longest_example"]
+    )
+    assert 2 <= paired["rough_step_seconds"] / supervised["rough_step_seconds"] < 2.5
+
+
 def test_on_a_t4_it_is_refused_with_advice_that_fits(llama_8b):
     words = [*llama_8b, "--hardware", "t4-small", "lora=false"]
     refusal = invoke(*words).exception

@@ -58,7 +58,10 @@ def test_paths_in_a_job_file_are_relative_to_it(tmp_path):
     ("overrides", "message"),
     [
         ("objective=dop", "no objective 'dop'. Use dpo"),
-        ("objective=ppo objective.beta=1", "no objective 'ppo'"),
+        ("objective=ppo objective.beta=1", "no objective 'ppo'. shardrun has sft, "),
+        ("objective=grpo", "no objective 'grpo'. shardrun has sft, "),
+        ("objective=ipo", "Use objective=dpo objective.loss=ipo"),
+        ("objective=distil", "Use distill"),
         ("objective.beta=0.2", "objective.name is missing"),
         ("objective=dpo objective.gamma=1", "objective.gamma is not an option of dpo. Its options are beta,"),
         ("objective=simpo objective.betta=1", "objective.betta is not an option"),

@@ -202,6 +202,15 @@ def test_exact_match_with_a_pattern():
     assert scores == {"exact_match": 0.5}
 
 
+def test_extracted_numbers_are_equal_however_they_are_spelled():
+    hook = {"name": "exact_match", "pattern": r"#### (\S+)"}
+    same = {"1,000": "1000", "$1,450,000.": "1450000", "-2.50": "-2.5", "10.0": "10"}
+    other = {"1,00": "100", "100": "1", "0,500": "500", "-3": "3", "007": "7"}
+    for pairs, share in ((same, 1), (other, 0)):
+        written, wanted = ([f"#### {number}" for number in side] for side in (pairs, pairs.values()))
+        assert hook_scores([hook], written, [{}] * len(pairs), wanted) == {"exact_match": share}
+
+
 def test_a_failing_hook_is_reported_and_the_others_go_on(tmp_path):
     (tmp_path / "own.py").write_text(
         "def longest(predictions, references, rows, scale): return scale * max(map(len, predictions)) + rows[0]['n']\n"

@@ -1,0 +1,91 @@
+"""Refusing the job keys that would have no effect on this run.
+
+These are no validators of `Job`, and a value that the run folder's own job has is let through, so that every stored
+run still opens and resumes.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from operator import attrgetter
+
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.identity import learning_keys
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.run.folder import RunFolder
+
+Idle = Iterator[tuple[str, str]]
+"""Dotted keys that would have no effect, each with the reason."""
+
+
+def _is_set(job: Job, key: str) -> bool:
+    section, _, name = key.partition(".")
+    values = getattr(job, section)
+    return bool(getattr(values, name) != type(values).model_fields[name].default)
+
+
+def _is_stored(job: Job, key: str) -> bool:
+    with suppress(UserError):
+        if (run := RunFolder.of(job)).job_file.is_file():
+            return bool(attrgetter(key)(run.read_job()) == attrgetter(key)(job))
+    return False
+
+
+def _refuse(job: Job, idle: Idle, resumes: bool = False) -> None:
+    for key, reason in idle:
+        if resumes and key in learning_keys(job):  # The checkpoint may be another folder's, and fixes these.
+            continue
+        if _is_set(job, key) and not _is_stored(job, key):
+            raise UserError(f"{key} would have no effect. {reason} Remove {key}.")
+
+
+def _idle_in_job(job: Job) -> Idle:
+    train = job.train
+    if not job.optimizer_traits.has_betas:
+        yield "train.betas", f"It is for AdamW, and train.optimizer is {train.optimizer}."
+    if train.schedule != "wsd":
+        for key in ("train.decay_ratio", "train.decay_steps"):
+            yield key, f"It is for the schedule wsd, and train.schedule is {train.schedule}."
+    if train.schedule == "constant":
+        yield "train.min_learning_rate", "The rate never decays under train.schedule=constant."
+    if not job.eval.best:
+        yield "eval.greater_is_better", "It is about eval.best, which is not set."
+    if not job.traits.generates:
+        for key in ("eval.max_new_tokens", "eval.num_beams", "eval.allow_code_execution"):
+            yield key, f"It is for generated text, and the task {job.task} generates none."
+    if job.eval.hooks:
+        from shardrun.trainer.evaluation.hooks import unused_options
+
+        for finding in unused_options(job):
+            if not _is_stored(job, "eval.hooks"):
+                raise UserError(f"{finding} Remove the option.")
+
+
+def _idle_on_data(job: Job, has_eval_rows: bool) -> Idle:
+    if not has_eval_rows:
+        yield "eval.every", "No rows are scored during training, which takes data.eval or data.eval_size."
+    if job.data.problem == "regression":
+        yield "train.class_weights", "The labels are read as numbers, unless data.problem says otherwise."
+
+
+def check_keys(job: Job, resumes: bool) -> None:
+    """Raises `UserError` for a key that the job's other keys leave without effect."""
+    _refuse(job, _idle_in_job(job), resumes)
+
+
+def check_keys_on_data(job: Job, has_eval_rows: bool, resumes: bool) -> None:
+    """Raises `UserError` for a key that has no effect on the data as it was prepared. `job` must be resolved."""
+    _refuse(job, _idle_on_data(job, has_eval_rows), resumes)
+
+
+def _idle_in_plan(job: Job, plan: Plan) -> Idle:
+    for name in ("tf32", "share_prefix"):
+        if getattr(job.execution, name) is True and not getattr(plan, name):
+            yield f"execution.{name}", plan.reasons[name]
+    if job.execution.kernels == "fused" and not plan.fused_kernels:
+        yield "execution.kernels", plan.reasons["kernels"]
+
+
+def check_pins(job: Job, plan: Plan) -> None:
+    """Raises `UserError` for an `execution` key that the plan could not follow."""
+    _refuse(job, _idle_in_plan(job, plan))
