@@ -9,6 +9,14 @@ from shardrun.slurm.commands import output
 
 # The rendezvous ports, which lie below the kernel's ephemeral range.
 FIRST_PORT, PORTS = 20000, 10000
+# `srun` takes these from the job as if they were its own options.
+_GPUS_BY_TASK = (
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_TRES_PER_TASK",
+    "SLURM_NTASKS_PER_GPU",
+    "SLURM_GPU_BIND",
+    "SLURM_TRES_BIND",
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,8 @@ class Allocation:
     """Whether this process runs on one of the nodes. False in the shell that `salloc` leaves on a login node."""
     copies: int = 1
     """How many tasks of an `srun` run this same command."""
+    gpus_per_node: int | None = None
+    """The GPUs on each node, if the job asked for them by task. A step of one task would get only one task's."""
 
     @property
     def needs_srun(self) -> bool:
@@ -41,11 +51,14 @@ class Allocation:
     def srun(self, nodes: int | None = None) -> list[str]:
         """Return an `srun` prefix that runs one task on each of the first `nodes` nodes, by default on all.
 
-        Each task gets all the cores that the job has on a node.
+        Each task gets all the cores and GPUs that the job has on a node.
         """
-        count = nodes or self.nodes
+        count, program = nodes or self.nodes, ["srun"]
+        if self.gpus_per_node:
+            unset = [word for name in _GPUS_BY_TASK for word in ("-u", name)]
+            program = ["env", *unset, "srun", f"--gres=gpu:{self.gpus_per_node}"]
         return [
-            "srun",
+            *program,
             f"--nodes={count}",
             f"--ntasks={count}",
             "--ntasks-per-node=1",
@@ -58,17 +71,32 @@ class Allocation:
         ]
 
 
+def _least(counts: str) -> int:
+    """The smallest number in a list of one for each node, such as `72(x2),36`."""
+    return min(int(count) for count in re.sub(r"\(x\d+\)", "", counts).split(","))
+
+
+def _gpus_of_tasks(environ: Mapping[str, str]) -> int | None:
+    """The GPUs that a node's tasks have together, if the job ties its GPUs to its tasks."""
+    tasks = _least(environ.get("SLURM_TASKS_PER_NODE", "1"))
+    asked = f"gpu:{environ.get('SLURM_GPUS_PER_TASK', '')},{environ.get('SLURM_TRES_PER_TASK', '')}"
+    if each := re.search(r"gpu(?::[^,:=]+)?[:=](\d+)(?:,|$)", asked):
+        return tasks * int(each[1])
+    if sharing := environ.get("SLURM_NTASKS_PER_GPU"):
+        return max(1, tasks // int(sharing))
+    return None
+
+
 def current_allocation(environ: Mapping[str, str] = os.environ) -> Allocation | None:
     """Read the allocation from Slurm's environment variables. Returns None outside a job."""
     if not environ.get("SLURM_JOB_ID") or "SLURM_JOB_NODELIST" not in environ:
         return None
-    # Such as `72(x2),36`.
-    cores = re.sub(r"\(x\d+\)", "", environ.get("SLURM_JOB_CPUS_PER_NODE", "1")).split(",")
     return Allocation(
         job_id=environ["SLURM_JOB_ID"],
         nodes=int(environ.get("SLURM_JOB_NUM_NODES", "1")),
         node_list=environ["SLURM_JOB_NODELIST"],
-        cores_per_node=min(int(count) for count in cores),
+        cores_per_node=_least(environ.get("SLURM_JOB_CPUS_PER_NODE", "1")),
         on_a_node="SLURMD_NODENAME" in environ,
         copies=int(environ.get("SLURM_STEP_NUM_TASKS", "1")),
+        gpus_per_node=_gpus_of_tasks(environ),
     )
