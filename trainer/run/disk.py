@@ -40,7 +40,9 @@ def writing_to(path: Path, remedy: str) -> Iterator[None]:
     """Turn a file system's refusal within the block into a `UserError` that names `path` and ends with `remedy`."""
     try:
         yield
-    except Exception as error:
+    except (
+        Exception
+    ) as error:  # Libraries wrap a full disk in errors of their own. Any other is raised as it is.
         if isinstance(error, UserError) or (problem := disk_problem(error)) is None:
             raise
         raise UserError(f"Cannot write {refused_path(error, path)}: {problem}. {remedy}") from None

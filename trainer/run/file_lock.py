@@ -1,8 +1,8 @@
 """An exclusive lock between processes that ends with its holder, on any file system.
 
 It is `flock` where the file system has that. Lustre without the `flock` mount option and NFS without its lock
-service do not. There the lock is a lease: a file that its holder keeps touching, and that anyone may take over
-once the touching has stopped.
+service do not, and some others grant it to each node apart. There the lock is a lease: a file that its holder keeps
+touching, and that anyone may take over once the touching has stopped.
 """
 
 import errno
@@ -16,6 +16,8 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
+
+from shardrun.trainer.run.mounts import flock_stays_on_this_node
 
 LEASE_SECONDS = 60.0
 _RENEWALS_PER_LEASE = 30
@@ -97,9 +99,11 @@ class FileLock:
         self._lease: _Lease | None = None
 
     def _flock(self, deadline: float) -> bool | None:
-        """Try to take the flock until the deadline. Returns None if the file system has no flock."""
+        """Try to take the flock until the deadline. Returns None if the file system has none that all nodes see."""
         descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
         try:
+            if flock_stays_on_this_node(self._file):
+                return None
             while True:
                 with suppress(BlockingIOError):
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

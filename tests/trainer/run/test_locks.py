@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -59,6 +60,25 @@ def test_a_live_holder_keeps_its_lock_beyond_the_lease(without_flock, tmp_path):
     run = RunFolder(tmp_path)
     lock = take_lock(run, "ranks")
     time.sleep(1.2 * LEASE_SECONDS)
+    with pytest.raises(UserError, match="still going"):
+        take_lock(run, "ranks")
+    lock.release()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("lustre", "rw,localflock"), ("nfs", "rw,nolock"), ("nfs4", "local_lock=all"), ("gpfs", "rw")],
+)
+def test_a_flock_that_each_node_is_granted_apart_is_not_trusted(
+    without_flock, monkeypatch, tmp_path, kind, options
+):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    mounts = [("/", "ext4", "rw"), (str(tmp_path), "autofs", "rw"), (str(tmp_path), kind, options)]
+    listed = [SimpleNamespace(mountpoint=at, fstype=fstype, opts=opts) for at, fstype, opts in mounts]
+    monkeypatch.setattr("psutil.disk_partitions", lambda **_: listed)
+    run = RunFolder(tmp_path / "run")
+    lock = take_lock(run, "ranks")
+    assert is_locked(run, "ranks")
     with pytest.raises(UserError, match="still going"):
         take_lock(run, "ranks")
     lock.release()
