@@ -24,6 +24,7 @@ _TOOL_PARSERS = {
     r"<\|tool_calls_section_begin\|>": "kimi_k2",
 }
 _TOKENS_NAMED = 3
+_BNB_PLUGIN = "pip install vllm-bnb-plugin  # For vLLM 0.28 and later."
 
 
 def beyond_lora(config: Mapping[str, Any]) -> list[str]:
@@ -66,26 +67,46 @@ def tool_parser(spec: ModelSpec) -> str | None:
     return next(found, None)
 
 
+def _adapter_options(
+    job: Job, spec: ModelSpec, base: str, location: str, name: str, adapter: Mapping[str, Any]
+) -> list[list[str]]:
+    """The lines of a command that serves an adapter on the base model as it was trained."""
+    needed = max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()])
+    rank = next((rank for rank in _VLLM_RANKS if rank >= needed), needed)
+    model = ["vllm", "serve", base]
+    lora = ["--enable-lora", "--max-lora-rank", str(rank)]
+    # The template and the stop tokens are the export's, which may not be the base model's.
+    tokenizer = ["--tokenizer", location, "--generation-config", location]
+    if spec.files.revision:
+        model += ["--revision", spec.files.revision]
+        tokenizer += ["--tokenizer-revision", "main"]
+    if adapter.get("target_parameters"):
+        # PEFT stacks the experts' adapters. For most families vLLM expects one for each expert, unless it is told.
+        module = json.dumps({"name": name, "path": location, "is_3d_lora_weight": True})
+        lines = [model, [*lora, "--enable-mixed-moe-lora-format"], ["--lora-modules", module], tokenizer]
+    else:
+        lines = [model, [*lora, "--lora-modules", f"{name}={location}"], tokenizer]
+    if spec.settings.config:
+        lines.append(["--hf-overrides", json.dumps(spec.settings.config)])
+    if job.model.quantization == "4bit":
+        lines.append(["--quantization", "bitsandbytes"])
+    return lines
+
+
 def vllm_command(
     job: Job, spec: ModelSpec, base: str, location: str, adapter: Mapping[str, Any] | None
 ) -> str:
     """The shell command that serves the export at `location`: a full model, or the `adapter` of the model `base`."""
     name = re.sub(r"[^\w.-]+", "-", job.name).strip("-") or "model"
-    lines = [["vllm", "serve", location, "--served-model-name", name]]
     if adapter:
-        needed = max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()])
-        rank = next((rank for rank in _VLLM_RANKS if rank >= needed), needed)
-        lines = [
-            ["vllm", "serve", base, *(["--revision", spec.files.revision] if spec.files.revision else [])],
-            ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", f"{name}={location}"],
-            # The template and the stop tokens are the export's, which may not be the base model's.
-            ["--tokenizer", location, "--generation-config", location],
-        ]
-        lines[2] += ["--tokenizer-revision", "main"] * bool(spec.files.revision)
-        lines += [["--quantization", "bitsandbytes"]] * (job.model.quantization == "4bit")
+        lines = _adapter_options(job, spec, base, location, name, adapter)
+    else:
+        lines = [["vllm", "serve", location, "--served-model-name", name]]
     if parser := tool_parser(spec):
         lines.append(["--enable-auto-tool-choice", "--tool-call-parser", parser])
     if job.model.template_args:
         lines.append(["--default-chat-template-kwargs", json.dumps(job.model.template_args)])
-    lines += [["--trust-remote-code"]] * job.model.trust_remote_code
-    return " \\\n    ".join(map(shlex.join, lines))
+    if job.model.trust_remote_code:
+        lines.append(["--trust-remote-code"])
+    command = " \\\n    ".join(map(shlex.join, lines))
+    return f"{_BNB_PLUGIN}\n{command}" if adapter and job.model.quantization == "4bit" else command

@@ -15,6 +15,7 @@ from shardrun.launcher.results.gguf.check import Cost, check_agreement, measure_
 from shardrun.launcher.results.gguf.llama_cpp import UNQUANTIZED, LlamaCpp
 from shardrun.launcher.results.gguf.modelfile import modelfile
 from shardrun.launcher.results.gguf.server import running_server, server_options
+from shardrun.launcher.results.gguf.template_defaults import fix_arguments
 from shardrun.trainer.checkpoint.model_card import model_card
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
@@ -105,6 +106,7 @@ class GgufExport:
         cases = choose_cases(self.job, spec)
         print_note("Writing the full model")
         write_merged(merged)
+        fix_arguments(merged, template_arguments(self.job, spec.tokenizer))
         self._convert(merged, unquantized)
         trained = trained_log_probs(merged, self.job, spec, cases) if self.tools.server else None
         for name in ("training_config.json", "metrics.json"):

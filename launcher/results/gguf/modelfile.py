@@ -1,7 +1,8 @@
 """Ollama's Modelfile.
 
-Ollama does not run the Jinja template in a GGUF file. It guesses the nearest of its own, or sends the bare question.
-So the Modelfile gets a Go template, made of the texts that the trained template writes around each message.
+Before 0.30, Ollama does not run the Jinja template in a GGUF file. It guesses the nearest of its own, or sends the
+bare question. So the Modelfile gets a Go template, made of the texts that the trained template writes around each
+message. Later releases run the Jinja template instead if that has tools or thinking.
 """
 
 import json
@@ -9,6 +10,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shardrun.trainer.data.chat.template import template_source
 from shardrun.trainer.data.readers.rows import RowError
 from shardrun.trainer.data.scored_chats import ScoredChat
 from shardrun.trainer.data.tokenizer import Tokenizer
@@ -91,6 +93,10 @@ def _can_quote(text: str) -> bool:
     return '"""' not in text and not text.endswith('"') and text.replace("\n", "").isprintable()
 
 
+def _ollama_prefers_jinja(tokenizer: Tokenizer) -> bool:
+    return bool(re.search("tools|tool_call|think", template_source(tokenizer.hf)))
+
+
 def modelfile(
     file_name: str, tokenizer: Tokenizer, system: str | None, adds_bos: bool, uses_tools: bool
 ) -> tuple[str, list[str]]:
@@ -104,13 +110,15 @@ def modelfile(
         )  # It writes `system` by default, however that is spelled.
     else:
         warnings.append(
-            "The chat template cannot be put into Ollama's form, so Ollama will guess one. Add the base model's "
-            "TEMPLATE to the Modelfile, and compare with `shardrun eval RUN --server`."
+            "The chat template cannot be put into Ollama's form, so before 0.30 Ollama will guess one. Use a later "
+            "release, and compare with `shardrun eval RUN --server`."
         )
     if system and _can_quote(system):
         lines.append(f'SYSTEM """{system}"""')
+    elif system and _ollama_prefers_jinja(tokenizer):
+        warnings.append("A Modelfile cannot quote this system prompt. Send it to Ollama with each chat.")
     if uses_tools:
-        warnings.append("The Modelfile's template has no tools. For tool calls, use llama-server or vLLM.")
+        warnings.append("The Modelfile's template has no tools. For tool calls, use Ollama 0.30 or later.")
     stops = tokenizer.hf.convert_ids_to_tokens(list(tokenizer.stop_ids))
     lines += [f'PARAMETER stop """{token}"""' for token in stops if _can_quote(token)]
     # Ollama's default penalty changes even a greedy answer.

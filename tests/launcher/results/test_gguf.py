@@ -79,6 +79,19 @@ def test_the_file_gives_the_taught_answers_and_stops_there(tools, run, exported)
     assert "warning" not in said
 
 
+@pytest.mark.hub
+def test_the_files_own_template_has_the_arguments_that_ollama_would_not_pass(tools, run, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("\n{{ style.tone }}{{ 'think' if enable_thinking }}{{ limit is none }}" + TRAINED)
+    arguments = {"style": {"tone": 'dry "é"\n'}, "enable_thinking": False, "limit": None}
+    keys = {"model.chat_template": str(template), "model.template_args": arguments, "train.max_steps": 1}
+    other = launch(run.read_job().updated(keys | {"output": str(tmp_path / "run")}))
+    succeeds("export", other.path, "--gguf", "q8_0", "--out", tmp_path / "gguf", "--no-check")
+    with running_server(tools.server, tmp_path / "gguf/run-Q8_0.gguf", ["--jinja"], 256) as server:
+        prompt = server.render({"messages": [user("Hi")], "chat_template_kwargs": {"enable_thinking": True}})
+    assert prompt.startswith('\ndry "é"\nTrue') and prompt.endswith("user:Hi<gh_stars><repo_name>assistant:")
+
+
 def planted(folder, tools, exported, *metadata):
     """A llama.cpp whose converter gives the good file at once, and whose quantizer then changes its metadata."""
     good = str(exported / "run-Q8_0.gguf")

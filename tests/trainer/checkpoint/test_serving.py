@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from shardrun.trainer.checkpoint.export import Export
-from shardrun.trainer.checkpoint.serving import merge_notice, tool_parser
+from shardrun.trainer.checkpoint.serving import merge_notice, tool_parser, vllm_command
 from shardrun.trainer.model.loading import load_on_host
 from shardrun.trainer.model.new_tokens import tokens_to_train
 from shardrun.trainer.tasks import model_spec
@@ -32,7 +33,7 @@ def test_chatml_on_a_model_that_knows_it_gives_lora_matrices_alone_and_a_command
     command = (run.final / "README.md").read_text().split("```sh\n")[1].split("```")[0]
     words = shlex.split(command.replace("\\\n", ""))
     assert words[:3] == ["vllm", "serve", tiny_llama.name]
-    given = dict(zip(words, words[1:], strict=False))  # noqa: RUF007
+    given = dict(pairwise(words))
     assert (given["--max-lora-rank"], given["--tool-call-parser"]) == ("16", "hermes")
     assert given["--lora-modules"] == "a-b-c=" + given["--tokenizer"]
 
@@ -41,6 +42,18 @@ def test_chatml_on_a_model_that_knows_it_gives_lora_matrices_alone_and_a_command
         "<|im_start|>",
         "<|im_end|>",
     ]
+
+
+def test_the_command_has_what_vllm_needs_for_experts_4_bits_and_config_overrides(tiny_llama, chats, tmp_path):
+    overrides = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}}
+    job = tiny_job(tiny_llama, chats, tmp_path, name="n", model__config=overrides, model__quantization="4bit")
+    adapter = {"r": 8, "target_parameters": ["mlp.experts.down_proj"]}
+    install, command = vllm_command(job, model_spec(job), "a/b", "final", adapter).split("\n", 1)
+    words = shlex.split(command.replace("\\\n", ""))
+    given = dict(pairwise(words))
+    assert install.startswith("pip install vllm-bnb-plugin") and given["--quantization"] == "bitsandbytes"
+    assert json.loads(given["--lora-modules"]) == {"name": "n", "path": "final", "is_3d_lora_weight": True}
+    assert "--enable-mixed-moe-lora-format" in words and json.loads(given["--hf-overrides"]) == overrides
 
 
 @pytest.mark.parametrize("tuned_for_chat", [False, True])
