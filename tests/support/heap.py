@@ -3,7 +3,11 @@
 import psutil
 import torch
 
+from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.memory.watch import MemoryWatch, release_memory
+from shardrun.trainer.model.loading import load_on_host
+from shardrun.trainer.model.placement import Placement
+from shardrun.trainer.tasks import model_spec
 
 
 def _resident():
@@ -25,3 +29,12 @@ def freed_by_steps(plan, room, steps):
     memory = plan.memory.model_copy(update={"peak": _resident() + room})
     watch = MemoryWatch(torch.device("cpu"), plan.model_copy(update={"memory": memory}))
     return [_freed_by_a_step(watch) for _ in range(steps)]
+
+
+def peak_of_loading(job):
+    """The most that resident memory grows while the job's model is placed in bf16."""
+    spec, process = model_spec(job), psutil.Process()
+    model = load_on_host(spec).model
+    before = process.memory_info().rss
+    blocks = Placement(model, spec, Ranks(), torch.bfloat16, broadcast=False).blocks(torch.bfloat16)
+    return max(process.memory_info().rss for _ in blocks) - before

@@ -11,6 +11,7 @@ from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.model.dora import start_magnitudes
 from shardrun.trainer.model.experts import Experts
+from shardrun.trainer.model.mapped_pages import MappedPages
 from shardrun.trainer.model.quantization import as_stored, quantized
 from shardrun.trainer.model.skeleton import layers_of, quantizable
 from shardrun.trainer.model.spec import ModelSpec
@@ -38,6 +39,7 @@ class Placement:
         self._model, self._spec, self._ranks, self._dtype = model, spec, ranks, dtype
         self._quantization = spec.settings.quantization
         self._broadcast = broadcast and ranks.world_size > 1
+        self._pages = MappedPages(model.parameters())
         self._buffer_types = {name: buffer.dtype for name, buffer in model.named_buffers()}
         self._buffer_types = self._agreed(self._buffer_types)
         if self._broadcast:
@@ -90,6 +92,7 @@ class Placement:
                     # Any weight that stayed mapped would keep the originals of the quantized ones resident too.
                     unmap = bool(to_quantize) and (path not in to_quantize or old.dim() == 1)
                     placed[old] = nn.Parameter(self._values(old, unmap), requires_grad=old.requires_grad)
+                    self._pages.release(old, placed[old])
                 module.register_parameter(name, placed[old])
             for name, buffer in list(module.named_buffers(recurse=False)):
                 dtype = self._buffer_types.get(f"{path}.{name}".lstrip("."), buffer.dtype)
