@@ -27,6 +27,7 @@ TESTED_ELSEWHERE = {
         "_C _distributed_c10d _dump_fr_trace _json"
     ),
     "trainer/distributed/test_watchdog.py::test_torch_still_has_nccls_flight_recorder": "_dump_nccl_trace",
+    "trainer/distributed/test_joining.py::test_the_groups_that_libraries_make": "_world _set_pg_timeout",
     "trainer/backends/test_offload.py::test_an_offloaded_optimizer_equals_plain_pytorch": "optimizer.optimizer",
     "trainer/checkpoint/test_sharded_saves.py::test_a_slow_save_holds_its_own_step": (
         "_hp_mapping lp_fragment_address get_hp_fragment ds_tensor ds_numel"

@@ -166,7 +166,7 @@ def check_hub() -> Finding:
         )
         problem = f"answers with status {answer.status_code}" if answer.status_code >= 400 else None
     except Exception as error:  # The Hub's client changes its HTTP library between releases.
-        problem = f"does not answer ({error})"
+        problem = f"does not answer ({type(error).__name__}: {error})"
     if problem:
         remedy = "Set HTTPS_PROXY, or use model folders. `shardrun submit` downloads before it queues a job."
         return Finding("hub", "warning", f"{constants.ENDPOINT} {problem}", remedy)
@@ -174,8 +174,9 @@ def check_hub() -> Finding:
         return Finding("hub", "ok", f"{constants.ENDPOINT} answers; gated models need HF_TOKEN")
     try:
         return Finding("hub", "ok", f"{constants.ENDPOINT} answers, signed in as {HfApi().whoami()['name']}")
-    except Exception:
-        return Finding("hub", "warning", "the Hub does not accept the token", "Set HF_TOKEN to a valid one.")
+    except Exception as error:  # That HTTP library's errors have no common class.
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        return Finding("hub", "warning", f"signing in failed ({cause})", "Set HF_TOKEN to a valid token.")
 
 
 def default_processes(hardware: Hardware) -> int:

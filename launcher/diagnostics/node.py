@@ -11,7 +11,6 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -130,8 +129,12 @@ def preload(modules: list[str], use_device: Callable[[], object] | None) -> None
         return True
 
     if use_device is None or _succeeds_in_a_fork(lambda: load() and _succeeds_in_a_fork(use_device)):
-        with suppress(Exception):  # The ranks that need a broken library report it.
+        try:
             load()
+        except (
+            Exception
+        ) as error:  # A broken library can raise anything. Only the ranks that need it will fail.
+            print(f"warning: A library failed to import: {type(error).__name__}: {error}", file=sys.stderr)
 
 
 def _start_cuda() -> None:

@@ -17,7 +17,7 @@ _EXPERT_MODULES = {"gate_proj", "up_proj", "gate_up_proj", "down_proj", "w1", "w
 
 def ignore_settings(t: Translation, reason: str) -> None:
     """Account for the keys of a new adapter, in a file that makes none. Its tool ignores them too."""
-    own = [key for key in t.source if key.startswith("lora_") and not key.endswith("_kernel")]
+    own = [key for key in t.source if key.startswith("lora_") and "kernel" not in key]
     t.needless(reason, *own, *_RSLORA, *_DORA, "additional_target")
 
 

@@ -25,3 +25,12 @@ def note_rotary_types(folder):
             Path(folder, f"rotary-{module.inv_freq.dtype}").touch()
 
     torch.nn.modules.module.register_module_forward_pre_hook(note)
+
+
+def note_timeouts(folder):
+    def note(*_):
+        for group in torch.distributed.distributed_c10d._world.pg_map:
+            timeout = group._get_backend(torch.device("cpu")).options._timeout
+            Path(folder, f"timeout-{timeout.total_seconds():.0f}").touch()
+
+    register_optimizer_step_pre_hook(note)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardrun.trainer.backends.shards import FullTensor, Shard
+from shardrun.trainer.backends.stopwatch import Stopwatch
 from shardrun.trainer.batching.batcher import Inputs
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
@@ -59,7 +60,7 @@ class Backend(ABC):
         self.wrapped: Any = Root(model)
         self.updates = 0
         """The number of optimizer steps applied. Steps skipped for a non-finite gradient do not count."""
-        self.waited_seconds = 0.0
+        self.waiting = Stopwatch(ranks.device)
         """The total time spent waiting for other ranks in backward passes, if the backend can measure it."""
         self.in_collective = False
         """Whether other ranks are waiting for the current pass, so that it cannot be abandoned and retried."""

@@ -1,6 +1,5 @@
 """DDP: each rank holds a full copy of the model, and the gradients are all-reduced once per step."""
 
-import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -28,21 +27,18 @@ class Ddp(Single):
         self.wrapped = accelerator.prepare_model(self.wrapped)
         if not isinstance(self.wrapped, nn.parallel.DistributedDataParallel):
             raise RuntimeError(f"Accelerate did not set up DDP, but {accelerator.distributed_type}.")
-        self._own_work_ended: float | None = None
         self.wrapped.register_comm_hook(None, self._reduce)
 
     def _reduce(self, state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        self._own_work_ended = time.perf_counter()
+        self.waiting.start()  # The last bucket is the end of this rank's own work.
         return allreduce_hook(state, bucket)
 
     def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.wrapped.no_sync()
 
     def _backward(self, loss: Tensor) -> None:
-        self._own_work_ended = None
         super()._backward(loss)
-        if self._own_work_ended is not None:
-            self.waited_seconds += time.perf_counter() - self._own_work_ended
+        self.waiting.stop()
 
     def discard_gradients(self) -> None:
         # The gradients are views of DDP's buckets. Dropping them would make a second copy next step.

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from shardrun.trainer.backends.gradient_norm import squared_norm
+from shardrun.trainer.backends.pinning import may_pin
 from shardrun.trainer.backends.shards import FullTensor, Shard
 from shardrun.trainer.backends.single import Single
 from shardrun.trainer.batching.batcher import Inputs
@@ -49,7 +50,7 @@ class Fsdp(Single):
         # Packed bits must not be cast. Their layers' adapters are then gathered in fp32, and autocast.
         in_layers = cast if self.job.model.quantization == "none" else MixedPrecisionPolicy()
         if self.plan.offload != "none" and device.type != "cpu":
-            options["offload_policy"] = CPUOffloadPolicy()
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=may_pin(self.plan))
         reshard = _reshards_after_forward()
         for block in blocks:
             if block is self.model:

@@ -20,11 +20,13 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from shardrun.trainer.backends.base import WEIGHT, Backend
 from shardrun.trainer.backends.build_locks import compiling
 from shardrun.trainer.backends.optimizers import build_optimizer
+from shardrun.trainer.backends.pinning import may_pin
 from shardrun.trainer.backends.shards import FullTensor, Shard
 from shardrun.trainer.config.deepspeed_file import completed_config, launched_config
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.distributed.joining import lengthen_timeouts
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.model.tiling import tiled_modules
 
@@ -58,7 +60,7 @@ class Zero(Backend):
         cpu_adam = self.plan.offload != "none" and config.get("zero_force_ds_cpu_optimizer", not on_cpu)
         # If true, this makes Accelerate replace any offloaded optimizer, SGD too, by DeepSpeed's CPU Adam.
         config["zero_force_ds_cpu_optimizer"] = False
-        if on_cpu:  # There is nothing to pin memory for.
+        if not may_pin(self.plan):
             for key in ("offload_optimizer", "offload_param"):
                 config["zero_optimization"].get(key, {})["pin_memory"] = False
         deepspeed.init_distributed(auto_mpi_discovery=False)
@@ -74,7 +76,9 @@ class Zero(Backend):
             mixed_precision=self.plan.precision.replace("fp32", "no"),
             deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False),
         )
+        self.ranks.barrier()  # The groups that DeepSpeed is about to make and use wait only ten minutes at first.
         self.wrapped, _ = accelerator.prepare(self.wrapped, optimizer)
+        lengthen_timeouts()
         if not isinstance(self.wrapped, deepspeed.DeepSpeedEngine):
             raise RuntimeError(f"Accelerate did not set up DeepSpeed, but {accelerator.distributed_type}.")
         # Accelerate told transformers of stage 3, which would make the export's loading a collective.

@@ -8,7 +8,25 @@ import sys
 import warnings
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+# Blocks that are not rounded must not be cached either: torch 2.13 would reuse one for a larger request.
+_EXACT_PINNING = "pinned_max_round_threshold_mb:64,pinned_max_cached_size_mb:64"
+_TORCH_WITH_EXACT_PINNING = (2, 13)  # Earlier releases refuse those settings.
 _HARMLESS = ("Setting accelerator to CPU", "unauthenticated requests")
+
+
+def _stop_rounding_pinned_blocks() -> None:
+    """DeepSpeed pins its offloaded state in a few huge blocks, each of which torch would round up to a power of two."""
+    from importlib.metadata import version
+
+    if tuple(map(int, version("torch").split(".")[:2])) >= _TORCH_WITH_EXACT_PINNING:
+        for name in _ALLOCATOR_VARIABLES:
+            if name in os.environ and "pinned_max" not in os.environ[name]:
+                os.environ[name] = f"{os.environ[name]},{_EXACT_PINNING}".lstrip(",")
+
+
+def pins_exact_sizes() -> bool:
+    """Whether this process's large pinned blocks take no more than their size."""
+    return any(_EXACT_PINNING in os.environ.get(name, "") for name in _ALLOCATOR_VARIABLES)
 
 
 def set_library_defaults() -> None:
@@ -19,6 +37,8 @@ def set_library_defaults() -> None:
     # Micro-batches differ in length, which fragments fixed-size GPU segments until memory runs out.
     if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        _stop_rounding_pinned_blocks()
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")  # As `accelerate launch` does.
     # PEFT imports bitsandbytes for any adapter, which on newer CPUs warns about an inference-only kernel.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)

@@ -4,9 +4,9 @@ torch dumps it only when a collective times out, and the watchdog ends the run l
 """
 
 import json
+import logging
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +17,9 @@ T = TypeVar("T")
 _PATIENCE_SECONDS = 10
 
 
+log = logging.getLogger(__name__)
+
+
 def _guarded(function: Callable[[], T]) -> T | None:
     """Calls `function` in a thread, and returns None if it raises or does not return in time.
 
@@ -25,8 +28,10 @@ def _guarded(function: Callable[[], T]) -> T | None:
     results: list[T] = []
 
     def call() -> None:
-        with suppress(Exception):
+        try:
             results.append(function())
+        except Exception:  # torch's recorder is a private interface, and the hang is what must be reported.
+            log.warning("The flight recorder could not be read", exc_info=True)
 
     thread = threading.Thread(target=call, name="flight recorder", daemon=True)
     thread.start()

@@ -110,3 +110,13 @@ def join_ranks(device: FoundDevice, seconds: float) -> dist.Store:
         world_size=world_size,
     )
     return ours
+
+
+def lengthen_timeouts() -> None:
+    """Gives every process group the `COLLECTIVE_TIMEOUT`. Call it after a library has made groups of its own.
+
+    A new group does not inherit the default group's timeout, and NCCL would abort it after ten minutes.
+    """
+    for group, (backend, _) in dist.distributed_c10d._world.pg_map.items():
+        if backend in ("nccl", "gloo"):
+            dist.distributed_c10d._set_pg_timeout(COLLECTIVE_TIMEOUT, group)

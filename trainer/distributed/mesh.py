@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from shardrun.trainer.distributed.joining import COLLECTIVE_TIMEOUT
+from shardrun.trainer.distributed.joining import COLLECTIVE_TIMEOUT, lengthen_timeouts
 from shardrun.trainer.distributed.ranks import Ranks
 
 
@@ -22,7 +22,9 @@ def weight_mesh(ranks: Ranks, shard_group: int) -> DeviceMesh:
     copies = ranks.world_size // shard_group
     if copies == 1:
         return init_device_mesh(ranks.device.type, (shard_group,))
-    return init_device_mesh(ranks.device.type, (copies, shard_group), mesh_dim_names=("copies", "shards"))
+    mesh = init_device_mesh(ranks.device.type, (copies, shard_group), mesh_dim_names=("copies", "shards"))
+    lengthen_timeouts()
+    return mesh
 
 
 @cache

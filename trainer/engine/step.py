@@ -66,7 +66,7 @@ def _gradients(
         training.backend.expert_load.reset()
         try:
             return batch, backpropagate(training.objective, batch.micro_batches, 1 / divisor)
-        except Exception as error:
+        except (RuntimeError, MemoryError) as error:
             if not training.recovery.recover(error, batch.micro_batches, step):
                 raise
         release_memory()  # Only now is the traceback gone, and the activations that it held.
@@ -89,7 +89,7 @@ def run_step(training: Training, step: int) -> StepOutcome:
         training.objective,
         training.context,
     )
-    started, data_wait, rank_wait = time.perf_counter(), loader.waited_seconds, backend.waited_seconds
+    started, data_wait, rank_wait = time.perf_counter(), loader.waited_seconds, backend.waiting.seconds()
     plan, ranks = training.recovery.plan, context.ranks
     rate = learning_rate_at(training.job, step, training.sampler.total_steps)
 
@@ -110,7 +110,7 @@ def run_step(training: Training, step: int) -> StepOutcome:
                 **{name: float(values.sum()) / plan.context_parallel for name, values in per_group.items()},
                 "computed_tokens": sum(micro.computed_tokens for micro in batch.micro_batches),
                 "data_wait_seconds": (loader.waited_seconds - data_wait) / ranks.world_size,
-                "rank_wait_seconds": (backend.waited_seconds - rank_wait) / ranks.world_size,
+                "rank_wait_seconds": (backend.waiting.seconds() - rank_wait) / ranks.world_size,
             },
             maxima={
                 "stop": context.asked_to_stop(),

@@ -26,7 +26,7 @@ def try_memory(training: Training, next_step: int) -> None:
         try:
             backpropagate(training.objective, [heaviest], 0.0)
             break
-        except Exception as error:
+        except (RuntimeError, MemoryError) as error:
             if not training.recovery.recover(error, [heaviest], next_step):
                 raise
         release_memory()

@@ -99,8 +99,12 @@ def model_state(setup: Setup) -> ModelStateBytes:
     offloaded = 0.0
     if layout.offload != "none":
         if backend.deepspeed:
-            # The host also holds the fp32 gradients that its optimizer steps with.
-            offloaded, update = update, 0.0
+            # The host keeps the fp32 gradients that its optimizer steps with, apart from those that it sums.
+            offloaded, update = 4 * trained / ranks, 0.0
+            if (
+                not backend.shards_gradients
+            ):  # Stage 1 sums them on the device, but stages the new weights here.
+                offloaded += size * trained / ranks
         offloaded, optimizer_state = offloaded + optimizer_state, 0.0
         if backend.shards_gradients:
             offloaded, gradients = offloaded + gradients, 0.0

@@ -1,5 +1,6 @@
 """Measures a model's `ModelShape` from its module tree on the meta device."""
 
+import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, get_args
@@ -32,6 +33,8 @@ from shardrun.trainer.model.recurrent import (
 from shardrun.trainer.model.skeleton import base_of, build_skeleton, layers_of, prepare_for_text, quantizable
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.model.tiling import tileable
+
+log = logging.getLogger(__name__)
 
 
 def measure_model(spec: ModelSpec, second: ModelSpec | None = None) -> ModelShape:
@@ -149,6 +152,7 @@ def measure_modules(model: Any, layers: Sequence[nn.Module], quantized_names: Co
         tracer = Tracer(base, layers)
         fused_activations = {variant: tracer.trace(*variant, packed) for variant in variants if swaps}
     except Exception as error:  # The forward pass may be anyone's code. The plan reports the failure.
+        log.info("Tracing the model failed", exc_info=True)
         failure = f"{type(error).__name__}: {error}".splitlines()[0]
         activations = {
             (numerics, fused): _estimated(layers, hidden, heads, 4 if numerics == "fp32" else 2, fused)

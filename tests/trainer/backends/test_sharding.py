@@ -4,9 +4,12 @@ from functools import partial
 
 import pytest
 
+from shardrun.launcher.hardware import load_hardware
+from shardrun.launcher.planning.search import make_plan
 from support.census import count_tensors
 from support.runs import launch, tiny_job
 from support.tiny import make_model
+from support.workloads import workload
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +32,18 @@ def test_each_rank_holds_its_share_of_the_weights_and_the_optimizer(model, chats
     whole = run.read_plan().parameters.total * (16 if backend == "zero3" else 12)
     shares = [int((tmp_path / f"held-{rank}").read_text()) / whole for rank in range(ranks)]
     assert shares == pytest.approx([1 / ranks] * ranks, rel=0.1)
+
+
+def test_the_plan_counts_what_zero_3_keeps_on_the_host(model, chats, tmp_path):
+    job = tiny_job(model, chats, tmp_path / "run", lora=False, train__max_steps=2, train__global_batch_size=1)
+    weights = (
+        launch(job, "zero3", 2, offload="all", before=partial(count_tensors, tmp_path)).read_plan().parameters
+    )
+    held = sum(int((tmp_path / f"held-{rank}").read_text()) for rank in range(2)) / weights.total
+
+    pins = {"precision": "fp32", "backend": "zero3", "offload": "all", "activation_offload": False}
+    plan = make_plan(workload("70b", "lora=false").pinned(pins), load_hardware("8xh100-80gb"))
+    assert plan.memory.host / plan.parameters.total == pytest.approx(held, rel=0.05)
 
 
 @pytest.mark.parametrize("backend", ["zero3", "fsdp"])

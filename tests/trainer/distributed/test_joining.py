@@ -12,6 +12,7 @@ from shardrun.trainer.config.errors import Exit
 from shardrun.trainer.distributed.network import nccl_allows
 from shardrun.trainer.run.folder import RunFolder
 from support.nodes import impatient, on_its_node, second_rank_is_stuck
+from support.optimizer_probes import note_timeouts
 from support.runs import finish, launch, start, tiny_job
 
 
@@ -73,6 +74,12 @@ def test_a_rank_that_never_comes_is_not_awaited_for_a_day(job):
     finally:
         second.kill()
     assert "did not meet" in RunFolder.of(job).rank_log(0).read_text()
+
+
+@pytest.mark.parametrize(("backend", "keys"), [("zero1", {}), ("fsdp", {"execution.shard_group": 1})])
+def test_the_groups_that_libraries_make_wait_a_day_too(job, tmp_path, backend, keys):
+    launch(job.updated(keys), backend, 2, before=partial(note_timeouts, tmp_path))
+    assert [file.name for file in tmp_path.glob("timeout-*")] == ["timeout-86400"]
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ class KernelChecks:
     ) -> str | None:
         try:
             found = self._run(fused, inputs)
-        except Exception as error:
+        except Exception as error:  # A kernel is compiled at its first use, which can fail in any way.
             log.info("A kernel failed its check", exc_info=True)
             return f"it failed with {type(error).__name__}: {first_line(error)}"
         expected = self._run(plain, [tensor.float() for tensor in inputs])
