@@ -12,7 +12,7 @@ from shardrun.trainer.config.text_table import format_table, visible
 _BAR_WIDTH = 40
 _SHOWN_CHARACTERS = 600
 _SHOWN_LABELS = 12
-_STATUSES = ("used", "harmless", "unused")
+_STATUSES = ("used", "harmless", "ignored", "unused")
 _COUNTS = {
     "examples": "examples",
     "tokens": "tokens",

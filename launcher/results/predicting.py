@@ -18,9 +18,9 @@ from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.text_table import visible
 from shardrun.trainer.data.causal_encoder import CausalEncoder
 from shardrun.trainer.data.chat.tools import Tool, read_tools
-from shardrun.trainer.data.columns import Columns, given_columns
-from shardrun.trainer.data.fields import is_filled
-from shardrun.trainer.data.readers.rows import Reading, RowError, SetAside, keyed
+from shardrun.trainer.data.columns import Columns, given_columns, ignored_fields
+from shardrun.trainer.data.field_paths import without_fields
+from shardrun.trainer.data.readers.rows import Reading, RowError, SetAside, is_filled, keyed
 from shardrun.trainer.data.readers.sources import Part, find_parts
 from shardrun.trainer.data.readers.text_files import choose_encoding, read_lines
 from shardrun.trainer.data.row_encoder import FIRST_ROWS, Encoded
@@ -124,11 +124,11 @@ class LoadedModel:
         first = list(islice(rows, FIRST_ROWS))
         if not first:
             raise UserError(f"{part.name} has no rows.")
-        row = first[0]
+        row, ignored = first[0], ignored_fields(self.job)
         try:
-            read = self.encoder.input_reader(Columns(first, given))
+            read = self.encoder.input_reader(Columns(first, given, ignored))
             for row in chain(first, rows):
-                yield read(self._with_tools(keyed(row.values)))
+                yield read(self._with_tools(without_fields(keyed(row.values), ignored)[0]))
         except (RowError, SetAside) as error:
             raise UserError(f"{part.name}, {row.unit} {row.number}: {error}.") from None
 

@@ -1,5 +1,9 @@
 """Preparing data in a test, and reading the result back as text."""
 
+import re
+
+import yaml
+
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.data.examples import IGNORED
 from shardrun.trainer.data.prepare.splits import prepare_data
@@ -35,3 +39,10 @@ def assistant(content, **more):
 
 def chat(*messages, **more):
     return {"messages": list(messages), **more}
+
+
+def advice(error, key):
+    """The value that an error's message tells the user to give that key, as the command line would parse it."""
+    found = re.search(rf"{re.escape(key)}=(\S+)", str(error))
+    assert found, f"{key} is not in the advice: {error}"
+    return yaml.safe_load(found[1].rstrip(".,"))

@@ -24,7 +24,7 @@ from shardrun.trainer.config.section import Section
 
 Role = Literal[
     "messages", "tools", "prompt", "response", "text", "text_pair", "label", "source", "target",
-    "tokens", "tags", "question", "context", "answers", "chosen", "rejected",
+    "tokens", "tags", "question", "context", "answers", "chosen", "rejected", "score", "winner", "split", "mask",
 ]  # fmt: skip
 Columns = dict[Role, Annotated[Text | list[Text], expect("a column's name or number, or a list of them")]]
 
@@ -37,7 +37,7 @@ class Source(Section):
     subset: Text | None = None
     """The Hub data set's configuration, or a workbook's sheet."""
     split: Text | None = None
-    """The split of a Hub data set or a `save_to_disk` folder."""
+    """The split of a Hub data set, of a folder, or of a file that has a column of split names."""
     revision: Text | None = None
     """The Hub data set's branch, tag or commit."""
     columns: Columns = {}
@@ -67,7 +67,9 @@ class Data(Section):
     eval_size: Annotated[Auto | Whole | Fraction, expect("auto, a number of rows or a fraction")] = "auto"
     """The size of the hold-out, in rows or as a fraction. `auto` is 5%, at most 1,000 rows; 0 is none."""
     columns: Columns = {}
-    """Maps a role, such as `prompt`, to its column or columns, by name or by number from 1."""
+    """Maps a role, such as `prompt` or `score`, to its column or columns, by name or by number from 1."""
+    ignore: Texts = []
+    """Fields that are known not to matter, such as `votes` or `answers.votes`. Rows are read without them."""
     encoding: EncodingName | None = None
     """The encoding of text files, such as `cp1251` or `shift_jis`, where detection is not enough."""
     header: AutoFlag = "auto"

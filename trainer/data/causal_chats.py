@@ -1,6 +1,6 @@
 """Puts a chat together from a row's columns: its messages or prompt and response, system prompt and tools."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from shardrun.trainer.data.causal_preferences import (
@@ -16,13 +16,14 @@ from shardrun.trainer.data.chat.content import read_content
 from shardrun.trainer.data.chat.findings import Findings
 from shardrun.trainer.data.chat.messages import Message, is_trained_reply, read_messages
 from shardrun.trainer.data.chat.tools import Tool, read_tools
-from shardrun.trainer.data.fields import is_filled
-from shardrun.trainer.data.readers.chat_keys import is_chat, is_chat_without_roles
+from shardrun.trainer.data.readers.chat_keys import CONTENT_KEYS, ROLES, is_chat, is_chat_without_roles
 from shardrun.trainer.data.readers.rows import (
     RowError,
     SetAside,
     as_text,
     cell,
+    column_key,
+    is_filled,
     joined_text,
     json_text,
     keyed,
@@ -36,8 +37,24 @@ _TOOL_CONFIGS = ("toolconfig", "tool_config")
 _TEMPLATE_ARGS = "chat_template_kwargs"
 
 
+def _lift_tree(row: dict[str, Any]) -> dict[str, Any] | None:
+    """Where a row, or its `prompt`, is a user's message that holds its own `replies`: both as columns."""
+    root = row if "replies" in row else keyed(row["prompt"])
+    key = next((key for key in CONTENT_KEYS if key in root), None)
+    if "replies" not in root or not key or ROLES.get(column_key(str(root.get("role")))) != "user":
+        return None
+    lifted = {name: value for name, value in root.items() if name not in (key, "role")}
+    return lifted | {"prompt": root[key]} if root is row else row | lifted | {"prompt": root[key]}
+
+
 def lift_request(row: dict[str, Any]) -> dict[str, Any]:
-    """Makes columns of the `messages` and `tools` that OpenAI's preference rows hold in an `input` object."""
+    """Makes columns of what some formats nest.
+
+    That is the `messages` and `tools` in the `input` of OpenAI's preference rows, and the prompt and the `replies`
+    at the root of a tree of messages.
+    """
+    if ("replies" in row or isinstance(row.get("prompt"), dict)) and (lifted := _lift_tree(row)):
+        return lifted
     request = structured(row.get("input")) if "preferred_output" in row else row.get("input")
     if not isinstance(request, dict) or "messages" not in keyed(request) or "messages" in row:
         return row
@@ -72,17 +89,25 @@ def _is_parts(value: Any) -> bool:
 class ChatReader:
     """Reads one row, and keeps track of the columns whose values end up in the chat."""
 
-    def __init__(self, row: dict[str, Any], columns: Roles, unseen_context: Sequence[str]) -> None:
+    def __init__(
+        self,
+        row: dict[str, Any],
+        columns: Roles,
+        unseen_context: Sequence[str],
+        untrained: Container[int] = (),
+    ) -> None:
+        """`untrained` holds the indexes of the messages to leave untrained, in the order in which they are read."""
         self._row, self._columns = row, columns
         self._context = [*columns.get("context", ()), *unseen_context]
         self._taken = {name for names in columns.values() for name in names}
         self._used = self._taken.difference(self._context)
-        self._findings = Findings()
+        self._findings = Findings(untrained=untrained)
 
     def read(self) -> Chat:
         """Raises `RowError`, or `SetAside` if the row has nothing to learn from."""
         row, findings = self._row, self._findings
-        self._used.update(verdict_columns(row, self._taken))
+        verdicts = verdict_columns(row, self._taken)
+        self._used.update(verdicts)
         names = self._columns.get("messages", ())
         messages = [message for name in names for message in read_messages(cell(row, name), findings)]
         if "prompt" in self._columns:
@@ -96,6 +121,7 @@ class ChatReader:
             messages, reply_start = self._answered(messages)
         if (rejected := rejected_column(row, self._taken)) or findings.paired:
             self._used.add(rejected or "")
+            findings.paired = True
             findings.notes.insert(0, PAIRED)
             mask_shared_replies(messages, row.get(rejected or ""), reply_start, findings)
         if messages and self._taken.isdisjoint(SYSTEMS):
@@ -105,7 +131,7 @@ class ChatReader:
         if any(message["role"] == "user" and not message["content"].strip() for message in messages):
             findings.notes.append("a user's message is empty")
         tools, template_args = self._tools(), self._template_args()
-        return Chat(messages, tools, template_args, findings, frozenset(self._used))
+        return Chat(messages, tools, template_args, findings, frozenset(self._used), bool(verdicts))
 
     def _turn(self, role: str, columns: Sequence[str], context: Sequence[str] = ()) -> list[Message]:
         """Reads columns that hold one message's text, or one column that holds messages."""
@@ -120,6 +146,8 @@ class ChatReader:
                 found = read_messages({"role": role, "content": value}, self._findings)
                 own = found.pop() if found[-1]["role"] == role else {}
                 results, message, value = results + found, message | own, own.get("content")
+            elif isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+                value = value[0]
             elif isinstance(value, list) and len(columns) > 1:
                 value = "\n".join(item if isinstance(item, str) else json_text(item) for item in value)
             elif isinstance(value, dict) and (role == "assistant" or len(columns) > 1):

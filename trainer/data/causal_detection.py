@@ -10,9 +10,9 @@ from shardrun.trainer.data.causal_chats import SYSTEMS, lift_request
 from shardrun.trainer.data.causal_formats import CausalFormat, is_lone_reply
 from shardrun.trainer.data.causal_preferences import is_scored
 from shardrun.trainer.data.chat.messages import Message, read_messages
-from shardrun.trainer.data.columns import Columns, given_columns
+from shardrun.trainer.data.columns import Columns, given_columns, ignored_fields, source_reading
 from shardrun.trainer.data.readers.chat_keys import is_chat, is_chat_without_roles
-from shardrun.trainer.data.readers.rows import Reading, Row, RowError, listing, structured
+from shardrun.trainer.data.readers.rows import Row, RowError, listing, structured
 from shardrun.trainer.data.readers.sources import Part, find_parts
 from shardrun.trainer.data.readers.text_files import LAST_PASSAGE
 from shardrun.trainer.data.row_encoder import ENCODER_VERSION, FIRST_ROWS, Roles, RowFormat
@@ -44,7 +44,8 @@ def _continues(columns: Columns, prompt: str, response: str) -> bool:
     return response in ("completion", "continuation", "suffix") and 2 * sum(joined) > len(pairs)
 
 
-def _messages_in(value: Any) -> list[Message] | None:
+def messages_in(value: Any) -> list[Message] | None:
+    """The messages in a cell of a file's first rows, or None if they are faulty."""
     try:
         return read_messages(value)
     except RowError:
@@ -53,7 +54,7 @@ def _messages_in(value: Any) -> list[Message] | None:
 
 def _messages_format(columns: Columns, messages: tuple[str, ...], tools: Roles) -> CausalFormat:
     """The format of a file with a column of messages. If no chat ends with a reply, another column may hold it."""
-    chats = [_messages_in(row.get(messages[0])) for row in columns.rows]
+    chats = [messages_in(row.get(messages[0])) for row in columns.rows]
     answered = any(chat is None or (chat and chat[-1]["role"] == "assistant") for chat in chats)
     names = [*_RESPONSES, "preferred_output"]
     names += ["completions"] * any(is_scored(structured(row.get("completions"))) for row in columns.rows)
@@ -76,11 +77,17 @@ def _rare_format(columns: Columns, tools: Roles) -> CausalFormat | None:
     return None
 
 
+def lifted(columns: Columns) -> Columns:
+    """The columns that the rows have after `lift_request`."""
+    if all(lift_request(row) is row for row in columns.rows):
+        return columns
+    return Columns([Row(lift_request(row), 0, "row") for row in columns.rows], columns.given)
+
+
 def detect_format(columns: Columns) -> CausalFormat:
     """Works out the row format from `data.columns`, the columns' names and the first rows. Raises `RowError`."""
     columns.only(("messages", "tools", "prompt", "response", "text"), "causal-lm")
-    if any(lift_request(row) is not row for row in columns.rows):
-        columns = Columns([Row(lift_request(row), 0, "row") for row in columns.rows], columns.given)
+    columns = lifted(columns)
     given = set(columns.given) - {"tools"}
     if "input_ids" in columns.names and not given:
         return CausalFormat("token ids", {"tokens": ("input_ids",)})
@@ -114,6 +121,11 @@ def detect_format(columns: Columns) -> CausalFormat:
     if not given and len(chats) == 1:
         return CausalFormat("chat", {"messages": (chats[0],), **tools})
     if not given and (text := columns.find("text", _TEXTS)):
+        if len({str(row.get("role") or row.get("from")) for row in columns.rows if is_chat(row)}) > 1:
+            raise RowError(
+                "each row is one message, and not a chat. Put a chat's messages in one row, as a list named "
+                f"`messages`. To train on each as plain text, set data.columns.text={text[0]}"
+            )
         unused = [name for name in columns.names if name in (*_RESPONSES, "label", "category", "summary")]
         advice = (
             "For a classifier set task=text-classification; for replies, data.columns.prompt and .response"
@@ -131,14 +143,14 @@ def detect_format(columns: Columns) -> CausalFormat:
     )
 
 
-def _is_chat_file(
-    part: Part, given: dict[str, tuple[str, ...]], detect: Callable[[Columns], RowFormat]
-) -> bool:
-    key = ["holds chats", ENCODER_VERSION, part.identity(), given, detect.__name__]
+def _is_chat_file(part: Part, job: Job, detect: Callable[[Columns], RowFormat]) -> bool:
+    given, ignored = given_columns(job, part.source), ignored_fields(job)
+    header = job.data.header if part.source.header is None else part.source.header
+    key = ["holds chats", ENCODER_VERSION, part.identity(), given, ignored, header, detect.__name__]
     if (known := recall(key)) is None:
-        reading = Reading(KNOWN_COLUMNS.union(*given.values()), "passages")
+        reading = source_reading(job, part.source, KNOWN_COLUMNS, "passages")
         rows = list(islice(part.rows(reading), FIRST_ROWS))
-        known = bool(rows) and "chat" in detect(Columns(rows, given)).kind
+        known = bool(rows) and "chat" in detect(Columns(rows, given, ignored)).kind
         remember(key, known)
     return known
 
@@ -149,7 +161,7 @@ def holds_chats(job: Job, detect: Callable[[Columns], RowFormat] = detect_format
         for source in getattr(job.data, purpose):
             try:
                 parts = find_parts(source, purpose, job.data.encoding)
-                if any(_is_chat_file(part, given_columns(job, source), detect) for part in parts):
+                if any(_is_chat_file(part, job, detect) for part in parts):
                     return True
             except (UserError, RowError):
                 continue

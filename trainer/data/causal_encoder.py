@@ -1,5 +1,6 @@
 """Encodes chats, continuations, plain text and token ids as examples for a causal language model."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,22 +12,30 @@ from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.causal_detection import KNOWN_COLUMNS
 from shardrun.trainer.data.causal_prompts import prompt_reader
-from shardrun.trainer.data.causal_records import Chat, Continuation, Document, Tokens
+from shardrun.trainer.data.causal_records import Chat, Continuation, Document, Tokens, record_size
+from shardrun.trainer.data.causal_templated import TemplatedRows
+from shardrun.trainer.data.chat.clock import DATE_ARGUMENT
+from shardrun.trainer.data.chat.marked_parts import untrained_spans
 from shardrun.trainer.data.chat.messages import Message, read_messages
 from shardrun.trainer.data.chat.omissions import omissions
 from shardrun.trainer.data.chat.replies import RenderedChat, render_replies
-from shardrun.trainer.data.chat.template import ChatTemplate
+from shardrun.trainer.data.chat.template import ChatTemplate, Turn
 from shardrun.trainer.data.chat.tools import read_tools
+from shardrun.trainer.data.chat.typed_tokens import MARK
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.preferences.ranked import detect_supervised
 from shardrun.trainer.data.readers.rows import RowError, SetAside, listing
 from shardrun.trainer.data.row_encoder import TOO_LONG, Encoded, EncodedRow, Piece, RowEncoder, RowFormat
+from shardrun.trainer.data.row_sizes import MOST_CHARACTERS, check_sizes
 from shardrun.trainer.data.scored_chats import ScoredChat, row_template
 from shardrun.trainer.data.shared_start import shared_length
 from shardrun.trainer.data.tokenizer import Tokenizer
 
 _TEXT_WINDOW = 2048
+_SEARCHED = 4096
+_LAST_WORD_END = re.compile(r".*\w(?= \w)|.*\w(?=\W)", re.DOTALL)
+_TYPED_AS_TOKEN = "a message spells out {}, which this tokenizer can only read as the special token"
 _SPLIT = "the template rewrites earlier turns, so the chat is split to train each reply in its own context"
 _NO_SYSTEM = "the template has no system role, so the system prompt starts the first message"
 _ONE_CALL = "the template writes one tool call in a turn, so each call gets a turn of its own"
@@ -49,11 +58,20 @@ def _untrained(text: str, messages: list[Message], closing: str) -> list[Span]:
     return spans
 
 
+def _masked_parts(text: str, turn: Turn, message: Message) -> list[Span]:
+    """The character spans of the parts of a reply that are marked as not to be trained."""
+    spans = untrained_spans(text, turn.start, turn.end, message.get("segments", []))
+    if spans is None:
+        raise SetAside("the template rewrites a reply of which only parts are to be trained")
+    return spans
+
+
 class CausalEncoder(RowEncoder):
     """Encodes rows so that the labels are exactly the tokens that the model must generate."""
 
     known_columns = KNOWN_COLUMNS
     plain_text = "passages"
+    own_keys = ("system", "train_on")
 
     def __init__(self, job: Job, tokenizer: Tokenizer, config: Any) -> None:
         super().__init__(job, tokenizer, config)
@@ -65,24 +83,42 @@ class CausalEncoder(RowEncoder):
         self._vocabulary_size = max(len(self.tokenizer.hf), config.get_text_config().vocab_size)
         if tokenizer.template and (names := tokenizer.template.ignored_arguments(job.model.template_args)):
             self.notices.append(f"model.template_args: the chat template has no variable {listing(names)}.")
+        if (
+            tokenizer.template
+            and DATE_ARGUMENT not in job.model.template_args
+            and tokenizer.template.writes_date()
+        ):
+            self.notices.append(
+                f"The chat template writes today's date. It is given {tokenizer.template.today}, so that the tokens "
+                f"are the same on every day. For another date, set model.template_args.{DATE_ARGUMENT}."
+            )
 
     def settings(self) -> dict[str, Any]:
         return {
             **super().settings(),
             "template_args": self.job.model.template_args,
             "details": ["chat"],
+            "own_tokens": self.job.model.add_tokens,
             "ids": self._vocabulary_size,
         }
 
     def row_format(self, columns: Columns) -> RowFormat:
-        return detect_supervised(columns)
+        found = detect_supervised(columns)
+        if columns.mask and found.kind in ("chat", "token ids"):
+            return replace(found, columns={**found.columns, "mask": (columns.mask.path,)}, mask=columns.mask)
+        return found
+
+    def check_size(self, record: Any) -> None:
+        check_sizes([record_size(record)], self.max_length)
 
     def encode(self, record: Any, label_ids: Mapping[str, int], scored: bool) -> EncodedRow:
+        if isinstance(record, Chat):
+            record = self._templated.as_continuation(record) or self._templated.without_typed_stops(record)
         if isinstance(record, Chat):
             row = self._corrected_chat(record)
             return self._with_scored_chat(row, record) if scored else row
         if isinstance(record, Continuation):
-            return self._continuation(record)
+            return self._continuation(self._templated.up_to_stop(record))
         return self._document(record) if isinstance(record, Document) else self._token_ids(record, scored)
 
     def encode_prompt(
@@ -104,11 +140,10 @@ class CausalEncoder(RowEncoder):
             messages = read_messages(
                 [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
             )
+            if (text := self._templated.prompt_in(messages)) is not None:
+                return self._with_bos(self._ids(text))
             chat = Chat(messages, read_tools(tools), template_args or {})
-            template = self._template(chat)
-            return self._ids(
-                template.prompt(template.adapted(self._with_system(chat), chat.tools), chat.tools)
-            )
+            return self.tokenizer.chat_prompt_ids(self._template(chat), self._with_system(chat), chat.tools)
         except RowError as error:
             raise UserError(f"The prompt cannot be used: {error}.") from None
 
@@ -132,26 +167,29 @@ class CausalEncoder(RowEncoder):
         return row_template(self.tokenizer.template, chat.template_args)
 
     @cached_property
-    def _backend(self) -> Any:
-        """The Rust tokenizer itself, which is several times faster on one text. None if there is none."""
-        return self.tokenizer.hf.backend_tokenizer if self.tokenizer.hf.is_fast else None
+    def _templated(self) -> TemplatedRows:
+        return TemplatedRows(self.tokenizer)
 
     @cached_property
     def _added_ids(self) -> frozenset[int]:
         return frozenset(self.tokenizer.hf.added_tokens_decoder)
 
-    def _tokenize(self, text: str) -> Any:
-        # Any call of the tokenizer may leave its truncation or padding switched on.
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        return self._backend.encode(text, add_special_tokens=False)
-
     def _ids(self, text: str) -> list[int]:
-        return (
-            self._tokenize(text).ids
-            if self._backend
-            else self.tokenizer.hf.encode(text, add_special_tokens=False)
-        )
+        return self.tokenizer.ids(text)
+
+    def _document_ids(self, text: str) -> list[int]:
+        """Tokenizes a text of any length. A long one is cut between words, and each piece follows the word before."""
+        ids: list[int] = []
+        start = 0
+        while start < len(text):
+            end = start + MOST_CHARACTERS
+            if end < len(text) and (found := _LAST_WORD_END.match(text, end - _SEARCHED, end)):
+                end = found.end()
+            before = text[max(0, start - 1) : start]
+            lead, piece = self._ids(before), self._ids(before + text[start:end])
+            ids += piece[len(lead) :] if piece[: len(lead)] == lead else self._ids(text[start:end])
+            start = end
+        return ids
 
     def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
@@ -162,14 +200,14 @@ class CausalEncoder(RowEncoder):
         The text is tokenized in pieces wherever a token would cross a span's start and, with `cut`, at every
         span's start.
         """
-        if self._backend is None:
+        if not self.tokenizer.hf.is_fast:
             ids = self._ids(text)
 
             def shared(at: int) -> int:
                 return shared_length(self._ids(text[:at]), ids)
 
             return ids, [(shared(start), shared(end)) for start, end in spans]
-        tokens = self._tokenize(text)
+        tokens = self.tokenizer.tokenize(text)
         ids, ends = tokens.ids, [end for _, end in tokens.offsets]
 
         def is_straddled(start: int) -> bool:
@@ -177,13 +215,14 @@ class CausalEncoder(RowEncoder):
             between = first == len(ids) or (first > 0 and ends[first - 1] == start)
             return not between and ids[first] not in self._added_ids
 
-        straddled = [start for start, _ in spans if start and (cut or is_straddled(start))]
+        straddled = sorted({start for start, _ in spans if start and (cut or is_straddled(start))})
         if straddled:
             # A prompt is tokenized alone when the model generates, so no token may reach across its end.
             cuts = [0, *straddled, len(text)]
-            pieces = [(at, self._tokenize(text[at:stop])) for at, stop in pairwise(cuts)]
+            pieces = [(at, self.tokenizer.tokenize(text[at:stop])) for at, stop in pairwise(cuts)]
             apart = [token for _, piece in pieces for token in piece.ids]
-            if self._backend.decode(apart, False) == self._backend.decode(ids, False):
+            decode = self.tokenizer.hf.backend_tokenizer.decode
+            if decode(apart, False) == decode(ids, False):
                 ids, ends = apart, [at + end for at, piece in pieces for _, end in piece.offsets]
 
         def after(end: int) -> int:
@@ -191,10 +230,19 @@ class CausalEncoder(RowEncoder):
 
         return ids, [(bisect_right(ends, start), after(end)) for start, end in spans]
 
-    def _example(self, ids: list[int], trained: Sequence[Span], reply: Span, reference: str) -> Encoded:
+    def _example(
+        self,
+        ids: list[int],
+        trained: Sequence[Span],
+        reply: Span,
+        reference: str,
+        masked: Sequence[Span] = (),
+    ) -> Encoded:
         labels = [IGNORED] * len(ids)
         for start, end in trained:
             labels[start:end] = ids[start:end]
+        for start, end in masked:
+            labels[start:end] = [IGNORED] * len(ids[start:end])
         details = {"prompt_length": reply[0], "reference": reference}
         return Encoded(ids, labels, len(ids) - 1 - labels[1:].count(IGNORED), None, details, reply[0])
 
@@ -222,11 +270,21 @@ class CausalEncoder(RowEncoder):
             corrections.add("text-before-calls")
         if self._differs_by_arguments(chat, template):
             corrections.add("row-template-args")
+        if template.today and template.writes_date(
+            template.adapted(self._with_system(chat), chat.tools), chat.tools
+        ):
+            corrections.add("template-date")
+        typed, notes = self.tokenizer.typed_tokens, []
+        if tokens := typed.find(chat.messages, chat.tools):
+            corrections.add("typed-tokens")
+            notes = [_TYPED_AS_TOKEN.format(token) for token in tokens if not typed.stays_text(token)]
+            messages, tools = typed.marked(chat.messages, chat.tools)
+            chat = replace(chat, messages=messages, tools=tools)
         try:
             row = self._chat(chat, template)
-            return replace(row, corrections=sorted({*corrections, *row.corrections}))
         except SetAside as reason:
             raise SetAside(str(reason), sorted(corrections)) from None
+        return replace(row, notes=[*row.notes, *notes], corrections=sorted({*corrections, *row.corrections}))
 
     def _differs_by_arguments(self, chat: Chat, template: ChatTemplate) -> bool:
         """Whether the row's own template variables change the chat's text or that of its last prompt."""
@@ -254,7 +312,9 @@ class CausalEncoder(RowEncoder):
         # Where a template ends no turn with a token, the model could otherwise never stop.
         stop = self._eos if template.end_of_turn is None else []
         text = rendering.text[: spans[-1][1]] if stop else rendering.text
-        ids, ranges = self._located(text, spans)
+        masked = [span for turn, message in rendering.replies for span in _masked_parts(text, turn, message)]
+        ids, located = self._located(text, spans + masked)
+        ranges, masked = located[: len(spans)], located[len(spans) :]
         if stop:
             ids, ranges[-1] = ids + stop, (ranges[-1][0], len(ids) + 1)
         trained = fitting = [span for span in ranges if span[1] <= self.max_length]
@@ -269,7 +329,8 @@ class CausalEncoder(RowEncoder):
         turn, message = rendering.replies[len(fitting) - 1]
         written = turn.text[turn.start : turn.end].removesuffix(template.call_closing)
         reference = written if "tool_calls" in message else message["content"]
-        return self._example(ids, trained, fitting[-1], reference), len(fitting) < len(ranges)
+        example = self._example(ids, trained, fitting[-1], reference.replace(MARK, ""), masked)
+        return example, len(fitting) < len(ranges)
 
     def _chat(self, chat: Chat, template: ChatTemplate) -> EncodedRow:
         given, train_on = self._with_system(chat), self.job.data.train_on
@@ -302,15 +363,18 @@ class CausalEncoder(RowEncoder):
         plain, [(start, _)] = self._located(text, [(len(record.prompt), len(text))], cut=True)
         ids = self._with_bos(plain)
         start += len(ids) - len(plain)
-        ids = ids if ids[-1:] == self._eos else ids + self._eos
+        ids = ids if ids[-1] in self.tokenizer.stop_ids else ids + self._eos
         if len(ids) > self.max_length:
-            raise SetAside(TOO_LONG)
+            raise SetAside(TOO_LONG, record.corrections)
         trained = (0 if self.job.data.train_on == "all" else start, len(ids))
         example = self._example(ids, [trained], (start, len(ids)), record.completion)
-        return EncodedRow([example], notes=record.notes)
+        return EncodedRow([example], notes=record.notes, corrections=record.corrections)
 
     def _document(self, record: Document) -> EncodedRow:
-        ids = self._with_bos(self._ids(record.text))
+        text, eos = record.text, self.tokenizer.hf.eos_token
+        if record.ends and eos and text.rstrip().endswith(eos):
+            text = text.rstrip()
+        ids = self._with_bos(self._document_ids(text))
         if record.ends and ids[-1:] != self._eos:
             ids = ids + self._eos
         # A window's first token is never predicted, so it is BOS, or else the last of the window before.
@@ -320,7 +384,8 @@ class CausalEncoder(RowEncoder):
         ]
         if not windows:
             raise SetAside("the text is a single token")
-        return EncodedRow([Encoded(window, window, len(window) - 1) for window in windows])
+        examples = [Encoded(window, window, len(window) - 1) for window in windows]
+        return EncodedRow(examples, corrections=[] if text == record.text else ["templated-rows"])
 
     def _token_ids(self, record: Tokens, scored: bool) -> EncodedRow:
         used = record.input_ids + [label for label in record.labels if label != IGNORED]

@@ -10,7 +10,8 @@ from shardrun.trainer.data.causal_preferences import PAIRED, rejected_column, ve
 from shardrun.trainer.data.causal_records import Chat, Continuation, Document, Record, Tokens
 from shardrun.trainer.data.chat.findings import Findings
 from shardrun.trainer.data.chat.messages import Message, read_messages
-from shardrun.trainer.data.fields import RowFields, column_uses
+from shardrun.trainer.data.fields import Assumption, RowFields, column_uses
+from shardrun.trainer.data.masks import Mask
 from shardrun.trainer.data.readers.rows import RowError, SetAside, as_text, cell, joined_text, structured
 from shardrun.trainer.data.readers.text_files import LAST_PASSAGE
 
@@ -36,6 +37,10 @@ def whole_numbers(row: Mapping[str, Any], column: str, length: int | None = None
     return values
 
 
+def _all_tokens(count: int) -> Assumption:
+    return Assumption("tokens", count, range(count), [range(count)])
+
+
 @dataclass(frozen=True)
 class CausalFormat:
     """The `RowFormat` of a causal-lm file: which kind of rows it holds, and in which columns."""
@@ -46,6 +51,7 @@ class CausalFormat:
     unseen_context: tuple[str, ...] = ()
     """Context columns that the file's first rows lack, but that later rows may have."""
     notice: str | None = None
+    mask: Mask | None = None
 
     @cached_property
     def _taken(self) -> frozenset[str]:
@@ -53,24 +59,37 @@ class CausalFormat:
 
     def read(self, row: dict[str, Any]) -> Record:
         if self.kind == "chat":
-            return ChatReader(lift_request(row), self.columns, self.unseen_context).read()
+            return self._chat(lift_request(row))
         if self.kind == "continuation":
             return self._continuation(row)
         return self._document(row) if self.kind == "text" else self._tokens(row)
 
     def fields(self, row: dict[str, Any], record: Record) -> RowFields:
         if isinstance(record, Chat):
-            return RowFields(column_uses(lift_request(row), record.used_columns), record.findings.keys)
-        used, findings = set(self._taken), Findings()
+            found = record.findings
+            is_settled = found.paired or found.marked or bool(found.untrained)
+            assumed = None if is_settled else found.assumption(record.has_verdict)
+            return RowFields(column_uses(lift_request(row), record.used_columns), found.keys, assumed)
+        used, findings, assumption = set(self._taken), Findings(), None
         if isinstance(record, Tokens):
             used.update(("labels", "attention_mask", *_MASKS))
+            if not any(row.get(name) for name in ("labels", *_MASKS)):
+                assumption = _all_tokens(len(whole_numbers(row, "input_ids")))
         elif isinstance(record, Continuation):
-            used.update((*verdict_columns(row, self._taken), rejected_column(row, self._taken) or ""))
+            verdicts, rejected = verdict_columns(row, self._taken), rejected_column(row, self._taken)
+            used.update((*verdicts, rejected or ""))
+            assumption = None if rejected else Assumption("turns", stated=bool(verdicts))
         elif "messages" in self.columns:
             read_messages(row[self.columns["messages"][0]], findings)
         columns = column_uses(row, used)
         columns.pop(LAST_PASSAGE, None)
-        return RowFields(columns, findings.keys)
+        return RowFields(columns, findings.keys, assumption)
+
+    def _chat(self, row: dict[str, Any]) -> Chat:
+        chat = ChatReader(row, self.columns, self.unseen_context).read()
+        if self.mask and (untrained := self.mask.untrained(row, chat.findings.assumption(False))):
+            return ChatReader(row, self.columns, self.unseen_context, untrained).read()
+        return chat
 
     def _document(self, row: dict[str, Any]) -> Document:
         if "messages" in self.columns:
@@ -94,6 +113,8 @@ class CausalFormat:
             if row.get(name):
                 mask = whole_numbers(row, name, len(ids))
                 labels = [label if trained else -100 for label, trained in zip(labels, mask, strict=True)]
+        if self.mask and (untrained := self.mask.untrained(row, _all_tokens(len(ids)))):
+            labels = [-100 if at in untrained else label for at, label in enumerate(labels)]
         if row.get("attention_mask"):
             kept = [at for at, real in enumerate(whole_numbers(row, "attention_mask", len(ids))) if real]
             ids, labels = [ids[at] for at in kept], [labels[at] for at in kept]

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from shardrun.trainer.data.chat.findings import Findings
-from shardrun.trainer.data.chat.messages import Message, flag_value, is_trained_reply, read_messages
+from shardrun.trainer.data.chat.marked_parts import flag_value
+from shardrun.trainer.data.chat.messages import Message, is_trained_reply, read_messages
 from shardrun.trainer.data.readers.chat_keys import is_chat
 from shardrun.trainer.data.readers.rows import RowError, SetAside, keyed, structured
 

@@ -7,6 +7,7 @@ from typing import Any
 from shardrun.trainer.data.chat.findings import Findings
 from shardrun.trainer.data.chat.messages import Message
 from shardrun.trainer.data.chat.tools import Tool
+from shardrun.trainer.data.row_sizes import characters
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Chat:
     findings: Findings = field(default_factory=Findings)
     used_columns: frozenset[str] = frozenset()
     """The columns whose values the chat holds."""
+    has_verdict: bool = False
+    """Whether a column that is read calls the row a good one."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Continuation:
     completion: str
     notes: tuple[str, ...] = ()
     """What the user is told was done to the row."""
+    corrections: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,3 +54,10 @@ class Tokens:
 
 
 Record = Chat | Continuation | Document | Tokens
+
+
+def record_size(record: Record) -> int:
+    """The characters that must be tokenized at once. A document is tokenized in pieces, and so has none."""
+    if isinstance(record, Chat):
+        return characters([record.messages, record.tools])
+    return len(record.prompt) + len(record.completion) if isinstance(record, Continuation) else 0

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.examples import IGNORED
@@ -27,6 +27,8 @@ def _is_number(label: str) -> bool:
 
 class ClassEncoder(RowEncoder):
     """The base class of row encoders whose labels come from a fixed set of classes or tags."""
+
+    own_keys: ClassVar[tuple[str, ...]] = ("labels",)
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "model_labels": self._model_labels()}

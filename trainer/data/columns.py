@@ -6,14 +6,31 @@ from collections.abc import Mapping, Sequence
 
 from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.readers.rows import Row, RowError, column_key, keyed, listing
+from shardrun.trainer.data.field_paths import without_fields
+from shardrun.trainer.data.masks import Mask
+from shardrun.trainer.data.readers.rows import PlainText, Reading, Row, RowError, column_key, keyed, listing
+
+PATH_ROLES = ("score", "winner", "split", "mask")
+"""The roles whose field may be nested, and need not be in every file."""
+_EVERY_TASK = ("split", "mask")
+
+
+def _given_name(role: str, name: str) -> str:
+    """Normalizes a name, and keeps the minus that reverses a score or a mask."""
+    is_reversed = role in ("score", "mask") and name.startswith("-")
+    return f"-{column_key(name)}" if is_reversed else column_key(name)
+
+
+def ignored_fields(job: Job) -> tuple[str, ...]:
+    """The normalized paths in `data.ignore`."""
+    return tuple(dict.fromkeys(map(column_key, job.data.ignore)))
 
 
 def given_columns(job: Job, source: Source) -> dict[str, tuple[str, ...]]:
     """The normalized column names that the job gives each role. A source's own `columns` override `data.columns`."""
     chosen = {**job.data.columns, **source.columns}
     return {
-        role: tuple(map(column_key, [names] if isinstance(names, str) else names))
+        role: tuple(_given_name(role, name) for name in ([names] if isinstance(names, str) else names))
         for role, names in chosen.items()
         if names
     }
@@ -24,13 +41,38 @@ def position_of(name: str) -> int | None:
     return int(name) if re.fullmatch("[0-9]{1,3}", name) else None
 
 
-class Columns:
-    """The columns of one file, known from its first rows."""
+def source_reading(job: Job, source: Source, known_columns: frozenset[str], plain_text: PlainText) -> Reading:
+    """The options for the readers of a source's files, for a task that looks for the `known_columns`."""
+    given = [name.removeprefix("-") for names in given_columns(job, source).values() for name in names]
+    header = job.data.header if source.header is None else source.header
+    return Reading(
+        known_columns=known_columns.union(name for name in given if position_of(name) is None),
+        plain_text=plain_text,
+        header=None if header == "auto" else header,
+        positions=frozenset(filter(None, map(position_of, given))),
+    )
 
-    def __init__(self, first_rows: Sequence[Row], given: Mapping[str, tuple[str, ...]]) -> None:
+
+class Columns:
+    """The columns of one file, known from its first rows, less the `ignored` fields."""
+
+    def __init__(
+        self, first_rows: Sequence[Row], given: Mapping[str, tuple[str, ...]], ignored: Sequence[str] = ()
+    ) -> None:
         self.rows = [keyed(row.values) for row in first_rows]
         self.names = list(dict.fromkeys(name for row in self.rows for name in row))
         self.given = {role: tuple(map(self._named, names)) for role, names in given.items()}
+        for role, names in self.given.items():
+            if both := [name for name in names if name.removeprefix("-") in ignored]:
+                raise RowError(f"{both[0]!r} is both in data.columns.{role} and in data.ignore. Keep one")
+            if role in _EVERY_TASK and len(names) > 1:
+                raise RowError(f"data.columns.{role} names {listing(names)}. Name one field")
+        self.split = self.given.pop("split", (None,))[0]
+        """The path of `data.columns.split`, if the job has one."""
+        mask = self.given.pop("mask", ("",))[0]
+        self.mask = Mask(mask.removeprefix("-"), not mask.startswith("-")) if mask else None
+        self.rows = [without_fields(row, ignored)[0] for row in self.rows]
+        self.names = [name for name in self.names if name not in ignored]
         # A stray `answer` among documents should not decide the row format.
         least = len(self.rows) / 2 if all("text" in row for row in self.rows) else 1
         self._usual = [name for name in self.names if sum(name in row for row in self.rows) >= least]
@@ -48,7 +90,8 @@ class Columns:
         """Raises `RowError` if the job names columns for a role that is not among the task's `roles`."""
         if foreign := [role for role in self.given if role not in roles]:
             raise RowError(
-                f"data.columns.{foreign[0]} is not a role of {task}. Its roles are {', '.join(roles)}"
+                f"data.columns.{foreign[0]} is not a role of {task}. "
+                f"Its roles are {', '.join([*roles, *_EVERY_TASK])}"
             )
 
     def find(self, role: str, names: Sequence[str], taken: Sequence[str] = ()) -> tuple[str, ...]:

@@ -51,4 +51,19 @@ CORRECTIONS: Mapping[str, Correction] = {
         3, "A source and a target are tagged with the languages that their columns name."
     ),
     "unlabelled-rows": Correction(3, "Rows with the label -1 are set aside, and not scored as missed."),
+    "split-column": Correction(4, "A column of split names divides its file, and other splits are left out."),
+    "listed-scores": Correction(
+        4,
+        "Replies are ranked by a `score` or `rank` list beside them, and a row without scores is set aside.",
+    ),
+    "templated-rows": Correction(
+        4, "Text that has a chat template applied already is not wrapped again, and its end is trained once."
+    ),
+    "typed-tokens": Correction(4, "A special token that is spelled out in a message stays text."),
+    "template-date": Correction(4, "A chat template that writes today's date is given a fixed one."),
+    "spaced-labels": Correction(4, "Labels with spaces between them, such as `0 2`, are several labels."),
+    "short-floats": Correction(4, "A 32-bit float is read as it was written, such as 0.1."),
+    "masked-parts": Correction(
+        4, "The parts of a reply that are marked as not to be trained are not trained."
+    ),
 }

@@ -1,14 +1,15 @@
-"""Accounts for every field of the rows: each column and message key is used, harmless, or named in a notice."""
+"""Accounts for every field of the rows: each column and message key is used, harmless, ignored or in a notice."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from shardrun.trainer.data.readers.rows import column_key, listing
+from shardrun.trainer.data.field_paths import Field, is_within
+from shardrun.trainer.data.readers.rows import column_key, is_filled, listing
 
 Kind = Literal["column", "message key"]
-Status = Literal["used", "harmless", "unused"]
+Status = Literal["used", "harmless", "ignored", "unused"]
 
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _HARMLESS = re.compile(
@@ -20,13 +21,55 @@ _HARMLESS = re.compile(
     re.VERBOSE,
 )
 # Rows whose keys are themselves data could otherwise fill the memory.
-_MOST_FIELDS = 1000
+MOST_FIELDS = 1000
 _OTHERS = "(others)"
 _NAMED = 50
 _ADVICE: Mapping[Kind, str] = {
-    "column": "To use one, give it a role in data.columns, where a role may have a list of columns.",
-    "message key": "Move what matters into the message's text.",
+    "column": "Give one a role in data.columns, where a role may have a list of columns, or list it in data.ignore.",
+    "message key": "Move what matters into the message's text, or list it in data.ignore.",
 }
+
+
+def reply_name(value: Any) -> str:
+    """Normalizes something that a reply is called, so that `Model A` and `model_a` are the same."""
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    return "_".join(str(value).casefold().split())
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """What a reader takes for granted about the items of one row, since nothing that it reads says otherwise.
+
+    `unread_fields` refuses the file if a field that is not read may say otherwise.
+    """
+
+    about: Literal["order", "turns", "tokens"]
+    """`order`: the rival replies stand from best to worst. `turns`: every reply of the chat is one to imitate.
+    `tokens`: every token that has a label is to be trained."""
+    size: int = 0
+    """The number of replies, turns or tokens."""
+    places: Sequence[int] = ()
+    """The indexes of those that it concerns, such as the turns that are replies."""
+    lists: Sequence[Sequence[int]] = ()
+    """The items that a list beside them may have its entries for, such as all the turns, or the replies alone."""
+    item_fields: Sequence[Sequence[Field]] = ()
+    """For each of `places`, the unread fields in that item."""
+    names: Sequence[Collection[str]] = ()
+    """For each rival reply, the `reply_name` of all that it may be called: its text, column, letter or id."""
+    stated: bool = False
+    """Whether the user has spoken: the job names the chosen column, or the row has a verdict that is read."""
+
+    def lined_up(self, entries: Sequence[Any]) -> dict[int, Any] | None:
+        """A list's entries by the index of the item that each is for. None if its length fits no such list."""
+        places = next((each for each in self.lists if len(each) == len(entries)), None)
+        return None if places is None else dict(zip(places, entries, strict=True))
+
+    def named(self, value: Any) -> tuple[int] | None:
+        """The index of the one reply that is called so, in a tuple to tell it from a number in the file."""
+        name = reply_name(value)
+        calls = {name, name.rpartition("_")[2]} if re.fullmatch(r"\w+_[a-z]", name) else {name}
+        found = [place for place, names in enumerate(self.names) if not calls.isdisjoint(names)]
+        return (found[0],) if len(found) == 1 else None
 
 
 class RowFields(NamedTuple):
@@ -36,6 +79,7 @@ class RowFields(NamedTuple):
     """By normalized name."""
     message_keys: Collection[tuple[str, bool]] = ()
     """By name as written. A key of a content part or tool call has a prefix, as in `content.citations`."""
+    assumption: Assumption | None = None
 
 
 @dataclass
@@ -50,13 +94,6 @@ class FieldUse:
     first: str
     """The file and row where it first has this status."""
     rows: int = 0
-
-
-def is_filled(value: Any) -> bool:
-    """Whether a field holds anything that could be lost. `0` and `false` do."""
-    if isinstance(value, str):
-        return bool(value) and not value.isspace()
-    return bool(value) if isinstance(value, list | dict) else value is not None and value == value
 
 
 def is_harmless(name: str) -> bool:
@@ -81,6 +118,8 @@ class FieldCounter:
 
     split: str
     source: str
+    ignored: Collection[str] = ()
+    """The normalized names in `data.ignore`."""
     uses: dict[tuple[Kind, str, bool], FieldUse] = field(default_factory=dict)
 
     def add(self, written: Mapping[str, Any], fields: RowFields, origin: str) -> None:
@@ -102,8 +141,10 @@ class FieldCounter:
 
     def _count(self, kind: Kind, name: str, used: bool, origin: str) -> None:
         if (kind, name, used) not in self.uses:
-            name = name if len(self.uses) < _MOST_FIELDS else _OTHERS
+            name = name if len(self.uses) < MOST_FIELDS else _OTHERS
             status: Status = "used" if used else "harmless" if is_harmless(name) else "unused"
+            if not used and is_within(column_key(name), self.ignored):
+                status = "ignored"
             self.uses.setdefault(
                 (kind, name, used), FieldUse(self.split, self.source, kind, name, status, origin)
             )

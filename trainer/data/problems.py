@@ -11,18 +11,49 @@ SEPARATORS = "|;,"
 SEVERAL = "\0several"
 """Stands for a cell that plainly holds several labels, such as a list."""
 NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+# Class numbers with spaces between them, and not one number with spaces between its thousands.
+_SPACED_NUMBERS = re.compile(r"(?![1-9][0-9]{0,2}( [0-9]{3})+$)[0-9]+( +[0-9]+)+")
 _MAYBE_DECIMAL_COMMA = re.compile(r"-?[0-9]+(,[0-9]+)?")
 
 
-def separators_in(cells: Iterable[str]) -> str:
-    """The one separator that these cells use or, if they have none, all that others may use."""
-    text = "".join(cells)
-    return next((each for each in SEPARATORS if each in text), SEPARATORS)
+def _spaced_names(cells: Counter[str]) -> str | None:
+    """A cell such as `late rude`, if most cells with a space are made of words that are also whole cells."""
+    spaced = [cell for cell in cells if len(cell.split()) > 1]
+    composed = [cell for cell in spaced if all(word in cells for word in cell.split())]
+    is_usual = 2 * sum(cells[cell] for cell in composed) > sum(cells[cell] for cell in spaced)
+    return composed[0] if is_usual else None
+
+
+def are_vectors(cells: Sequence[Sequence[str]]) -> bool:
+    """Whether each cell is as many numbers, which are amounts: some are fractions, or repeat within a cell."""
+    if not cells or not all(len(cell) == len(cells[0]) > 1 for cell in cells):
+        return False
+    if not all(NUMBER.fullmatch(item) for cell in cells for item in cell):
+        return False
+    rows = [[float(item) for item in cell] for cell in cells]
+    are_flags = all(number in (0, 1) for row in rows for number in row)
+    return not are_flags and any(
+        len(set(row)) < len(row) or not all(map(float.is_integer, row)) for row in rows
+    )
+
+
+def separators_in(cells: Iterable[str], names: Sequence[str] = ()) -> str:
+    """The one separator that these cells use or, if they have none, all that others may use.
+
+    `names` are classes that are known to exist.
+    """
+    counts = Counter(cells)
+    if found := next((each for each in SEPARATORS if any(each in cell for cell in counts)), None):
+        return found
+    are_words = not any(" " in name for name in names)
+    return " " if are_words and _spaced_names(counts + Counter(names)) else SEPARATORS
 
 
 def split_labels(text: str, separators: str = SEPARATORS) -> list[str]:
     """The labels in a cell's text."""
-    separator = next((each for each in separators if each in text), None)
+    separator = (
+        " " if _SPACED_NUMBERS.fullmatch(text) else next((each for each in separators if each in text), None)
+    )
     return [part.strip() for part in (text.split(separator) if separator else [text]) if part.strip()]
 
 
@@ -44,8 +75,16 @@ def detect_problem(cells: Counter[str], names: Sequence[str], models_problem: st
     if SEVERAL in cells:
         return "multi-label"
     if names:
-        joined = any(len(split_labels(cell)) > 1 for cell in cells if cell not in names)
+        others = [cell for cell in cells if cell not in names]
+        joined = any(len(split_labels(cell)) > 1 or set(cell.split()) <= set(names) for cell in others)
         return "multi-label" if joined else "single-label"
+    if any(map(_SPACED_NUMBERS.fullmatch, cells)) and all(cell.replace(" ", "").isdigit() for cell in cells):
+        return "multi-label"
+    if models_problem is None and separators_in(cells) == " ":
+        raise UserError(
+            f"The label {_spaced_names(cells)!r} may be one class, or several with spaces between them. "
+            "Set data.problem to single-label or to multi-label."
+        )
     if all(map(NUMBER.fullmatch, cells)):
         fractions = any(not float(cell).is_integer() for cell in cells)
         if fractions or models_problem == "regression":

@@ -5,18 +5,19 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.columns import Columns, given_columns, position_of
+from shardrun.trainer.data.columns import Columns, source_reading
 from shardrun.trainer.data.examples import Example, Group, Split
-from shardrun.trainer.data.fields import RowFields, column_uses
-from shardrun.trainer.data.readers.rows import Reading
+from shardrun.trainer.data.fields import Assumption, RowFields, column_uses
+from shardrun.trainer.data.readers.rows import PlainText, Reading
+from shardrun.trainer.data.row_sizes import characters, check_sizes
 from shardrun.trainer.data.tokenizer import Tokenizer
 
-ENCODER_VERSION = 3
+ENCODER_VERSION = 4
 """Part of every cache key. Raise it with any change to the examples that a file gives, and add to `corrections`."""
 FIRST_ROWS = 100
 """How many rows of a file decide its row format."""
@@ -61,12 +62,15 @@ class ColumnFormat:
     notice: str | None = None
     optional_columns: tuple[str, ...] = ()
     """The columns without a role that `reader` uses where a row has them."""
+    assumption: Assumption | None = None
+    """What `reader` takes for granted in every row."""
 
     def read(self, row: dict[str, Any]) -> Any:
         return self.reader(row, self.columns)
 
     def fields(self, row: dict[str, Any], record: Any) -> RowFields:
-        return RowFields(column_uses(row, {*chain(*self.columns.values()), *self.optional_columns}))
+        used = {*chain(*self.columns.values()), *self.optional_columns}
+        return RowFields(column_uses(row, used), assumption=self.assumption)
 
 
 @dataclass(frozen=True)
@@ -118,8 +122,10 @@ class RowEncoder(ABC):
 
     known_columns: ClassVar[frozenset[str]]
     """Every column name that `row_format` looks for. The readers find a table's header by them."""
-    plain_text: ClassVar[Literal["passages", "table", "conll"]] = "table"
+    plain_text: ClassVar[PlainText] = "table"
     """How a `.txt` file is read for this task."""
+    own_keys: ClassVar[tuple[str, ...]] = ()
+    """The `data` keys that it reads, of those that only some tasks do. A job that sets another is refused."""
     keeps_rows: ClassVar[bool] = False
     """Whether each group's `columns` hold its whole `row`, as it is written."""
 
@@ -165,18 +171,15 @@ class RowEncoder(ABC):
 
     def reading(self, source: Source) -> Reading:
         """The options for the readers of that source's files."""
-        given = [name for names in given_columns(self.job, source).values() for name in names]
-        header = self.job.data.header if source.header is None else source.header
-        return Reading(
-            known_columns=self.known_columns.union(name for name in given if position_of(name) is None),
-            plain_text=self.plain_text,
-            header=None if header == "auto" else header,
-            positions=frozenset(filter(None, map(position_of, given))),
-        )
+        return source_reading(self.job, source, self.known_columns, self.plain_text)
 
     @abstractmethod
     def row_format(self, columns: Columns) -> RowFormat:
         """Detects a file's row format from its first rows. Raises `RowError` if its columns do not suit the task."""
+
+    def check_size(self, record: Any) -> None:
+        """Raises `RowError` for a record that would take too much time or memory to tokenize."""
+        check_sizes([characters(record)], self.max_length)
 
     def labels_of(self, record: Any) -> Iterable[str]:
         """The classes or tags in a record, for tasks that have a set of them."""

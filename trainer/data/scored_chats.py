@@ -67,7 +67,7 @@ class ScoredChat:
         return template.prompt(template.adapted(self.messages, self.tools), self.tools)
 
     def prompt_ids(self, tokenizer: Tokenizer) -> list[int]:
-        return tokenizer.hf.encode(self.prompt(tokenizer), add_special_tokens=False, verbose=False)
+        return tokenizer.chat_prompt_ids(self.template(tokenizer), self.messages, self.tools)
 
     def with_call_ids(self) -> Self:
         """The chat with an id for each tool call and its result, which servers insist on."""

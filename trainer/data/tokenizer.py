@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib import resources
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,13 +14,15 @@ from shardrun.trainer.config.decoding import read_text
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job, Model
 from shardrun.trainer.config.model_files import ModelFiles, find_model, tokenizer_files
-from shardrun.trainer.data.chat.template import ChatTemplate, template_source
+from shardrun.trainer.data.chat.messages import Message
+from shardrun.trainer.data.chat.template import ChatTemplate, Tools, template_source
+from shardrun.trainer.data.chat.typed_tokens import MARK, TypedTokens
 from shardrun.trainer.data.languages import set_languages
 from shardrun.trainer.run.cache import digest, file_digest
 from shardrun.trainer.run.files import read_json
 
 # The special tokens in a template from a file, which comes with no tokenizer to list them.
-_CONTROL_TOKEN = re.compile("<\\|\\w+\\|>|<\uff5c[^\uff5c<>]+\uff5c>|<(?:start|end)_of_turn>")
+CONTROL_TOKEN = re.compile("<\\|\\w+\\|>|<\uff5c[^\uff5c<>]+\uff5c>|<(?:start|end)_of_turn>")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,28 @@ class Tokenizer:
     """Options of `generate` that make a multilingual model write the target's language."""
     fingerprint: str = ""
     """A hash of everything that affects tokenization, for the data cache's key."""
+    added_by_job: tuple[str, ...] = ()
+    """`model.add_tokens`."""
+
+    @cached_property
+    def typed_tokens(self) -> TypedTokens:
+        return TypedTokens(self.hf, self.template.frame if self.template else "", self.added_by_job)
+
+    def tokenize(self, text: str) -> Any:
+        """The Rust tokenizer's encoding of a text, with nothing added. It is several times faster than `hf`'s."""
+        backend = self.typed_tokens.backend if MARK in text else self.hf.backend_tokenizer
+        # Any call of the tokenizer may leave its truncation or padding switched on.
+        backend.no_truncation()
+        backend.no_padding()
+        return backend.encode(text, add_special_tokens=False)
+
+    def ids(self, text: str) -> list[int]:
+        return self.tokenize(text).ids if self.hf.is_fast else self.hf.encode(text, add_special_tokens=False)
+
+    def chat_prompt_ids(self, template: ChatTemplate, messages: Sequence[Message], tools: Tools) -> list[int]:
+        """The tokens from which the next reply is generated, as in training. Raises `RowError`."""
+        messages, tools = self.typed_tokens.marked(messages, tools)
+        return self.ids(template.prompt(template.adapted(messages, tools), tools))
 
 
 def _from_pretrained(folder: Path, name: str, trust_remote_code: bool) -> Any:
@@ -82,13 +107,13 @@ def _other_template(job: Job, tokenizer: Any) -> tuple[Any, list[str]]:
     name = job.model.chat_template or "chatml"
     if name == "chatml":
         text = resources.files("shardrun.trainer.data.chat").joinpath("chatml.jinja").read_text()
-        return "{{- bos_token -}}\n" * bool(_leading_ids(tokenizer)) + text, _CONTROL_TOKEN.findall(text)
+        return "{{- bos_token -}}\n" * bool(_leading_ids(tokenizer)) + text, CONTROL_TOKEN.findall(text)
     path = Path(name)
     if path.is_absolute() and not path.is_dir():
         try:
             text = read_text(path)
             text = json.loads(text)["chat_template"] if path.suffix == ".json" else text
-            return text, _CONTROL_TOKEN.findall(text)
+            return text, CONTROL_TOKEN.findall(text)
         except (OSError, ValueError, KeyError, TypeError) as error:
             cause = getattr(error, "strerror", None) or "it holds no template"
             raise UserError(
@@ -181,4 +206,5 @@ def load_tokenizer(job: Job, files: ModelFiles, config: Any, holds_chats: Callab
         template=template,
         generation_options=set_languages(tokenizer, job.data) if job.traits.encoder_decoder else {},
         fingerprint=digest(contents),
+        added_by_job=tuple(job.model.add_tokens),
     )

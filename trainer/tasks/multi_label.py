@@ -14,7 +14,7 @@ from shardrun.trainer.data.classes import written_label
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.problems import separators_in, split_labels
-from shardrun.trainer.data.readers.rows import RowError, cell, structured
+from shardrun.trainer.data.readers.rows import RowError, SetAside, structured
 from shardrun.trainer.data.row_encoder import ColumnFormat, EncodedRow, Piece, Roles
 from shardrun.trainer.evaluation.class_scores import MultiLabelMetric
 from shardrun.trainer.evaluation.metrics import Metric, Scored
@@ -28,6 +28,13 @@ _YES, _NO = ("1", "true", "yes", "x"), ("0", "false", "no", "")
 _NOTICE = "a row may have any number of labels, or none (data.problem=multi-label)."
 
 
+def _label_cell(row: dict[str, Any], column: str) -> Any:
+    """An empty cell says that no label applies, and a row without the column says nothing."""
+    if column not in row:
+        raise SetAside("the label is missing")
+    return row[column]
+
+
 def _is_on(value: Any, column: str) -> bool:
     written = written_label(value, column).casefold()
     if written not in (*_YES, *_NO):
@@ -38,11 +45,13 @@ def _is_on(value: Any, column: str) -> bool:
 
 
 def _read_columns(row: dict[str, Any], columns: Roles) -> LabelledText:
-    return with_text(row, columns, [name for name in columns["label"] if _is_on(cell(row, name), name)])
+    return with_text(
+        row, columns, [name for name in columns["label"] if _is_on(_label_cell(row, name), name)]
+    )
 
 
 def _read_flags(row: dict[str, Any], columns: Roles, width: int) -> LabelledText:
-    flags = structured(cell(row, column := columns["label"][0]))
+    flags = structured(_label_cell(row, column := columns["label"][0]))
     if not isinstance(flags, list) or len(flags) != width:
         raise RowError(
             f"{column!r} is not a list of {width} ones and zeros, as it is in the first rows. Correct it"
@@ -51,14 +60,16 @@ def _read_flags(row: dict[str, Any], columns: Roles, width: int) -> LabelledText
 
 
 def _read_names(row: dict[str, Any], columns: Roles, separators: str) -> LabelledText:
-    value = structured(cell(row, column := columns["label"][0]))
+    value = structured(_label_cell(row, column := columns["label"][0]))
     items = (
         value
         if isinstance(value, list)
         else split_labels(written_label(value, column).strip("[]"), separators)
     )
     names = (written_label(item, column) for item in items)
-    return with_text(row, columns, list(dict.fromkeys(filter(None, names))))
+    record = with_text(row, columns, list(dict.fromkeys(filter(None, names))))
+    is_spaced = len(items) > 1 and isinstance(value, str) and value.split() == items
+    return record._replace(corrections=("spaced-labels",)) if is_spaced else record
 
 
 def _flag_count(cells: Sequence[Any], column: str) -> int:
@@ -77,12 +88,13 @@ class MultiLabelEncoder(single.ClassificationEncoder):
         column, *others = roles["label"]
         if others:
             return ColumnFormat("text with a column for each label", roles, _read_columns, _NOTICE)
-        cells = [structured(row.get(column)) for row in columns.rows]
+        cells = [structured(row[column]) for row in columns.rows if column in row]
         if width := _flag_count(cells, column):
             return ColumnFormat(
                 "text with multi-hot labels", roles, partial(_read_flags, width=width), _NOTICE
             )
-        separators = separators_in(each for each in cells if isinstance(each, str))
+        texts = [written_label(each, column) for each in cells if isinstance(each, str)]
+        separators = separators_in(texts, self.job.data.labels)
         return ColumnFormat(
             "text with several labels", roles, partial(_read_names, separators=separators), _NOTICE
         )

@@ -103,6 +103,7 @@ class QuestionEncoder(RowEncoder):
     """Cuts a context into overlapping windows. Each has the question, and the answer's span or none."""
 
     known_columns = frozenset((*_QUESTIONS, *_CONTEXTS, *_ANSWERS))
+    own_keys = ("stride",)
 
     def row_format(self, columns: Columns) -> ColumnFormat:
         columns.only(("question", "context", "answers"), self.job.task)

@@ -66,7 +66,9 @@ class RewardEncoder(RankedEncoder):
     def input_reader(self, columns: Columns) -> Callable[[dict[str, Any]], list[Encoded]]:
         if not all(name in columns.names for name in columns.given.get("rejected", ())):
             columns = columns.without("chosen", "rejected")
-        if ranked := detect_ranked(columns):
+        columns = columns.without("score", "winner")
+        rivals_in_columns = set(columns.given.get("response", ())) <= set(columns.names)
+        if ranked := detect_ranked(columns, rivals_in_columns=rivals_in_columns):
             return lambda row: list(map(self._to_score, ranked.as_written(row).sides))
         single = detect_format(columns)
         return lambda row: [self._to_score(single.read(without_verdicts(row)))]

@@ -8,6 +8,7 @@ from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Example
+from shardrun.trainer.data.fields import Assumption
 from shardrun.trainer.data.languages import code_for, language_tags
 from shardrun.trainer.data.prepare.settling import decide_from_rows
 from shardrun.trainer.data.prepare.survey import Survey
@@ -93,6 +94,7 @@ class Seq2SeqEncoder(RowEncoder):
     """Gives one example for a row: the source's tokens as its input, and the first target's as its labels."""
 
     known_columns = frozenset((*_SOURCES, *_TARGETS))
+    own_keys = ("prefix", "max_target_length")
 
     def row_format(self, columns: Columns) -> ColumnFormat:
         columns.only(("source", "target"), self.job.task)
@@ -100,7 +102,8 @@ class Seq2SeqEncoder(RowEncoder):
         data = self.job.data
         source = _source_columns(columns, data.source_language)
         target = columns.require("target", (*_named_after(data.target_language), *_TARGETS), source["source"])
-        return ColumnFormat("text pairs", {**source, "target": target}, _read, self._language_notice())
+        roles, notice = {**source, "target": target}, self._language_notice()
+        return ColumnFormat("text pairs", roles, _read, notice, assumption=Assumption("turns"))
 
     def _language_notice(self) -> str | None:
         data, hf = self.job.data, self.tokenizer.hf

@@ -1,8 +1,10 @@
 """Text classification: one class for a text or a pair of texts."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,10 +14,11 @@ from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.classes import RESPELLED, ClassEncoder, written_label
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Example
+from shardrun.trainer.data.field_paths import as_number
 from shardrun.trainer.data.prepare.settling import decide_from_rows
 from shardrun.trainer.data.prepare.survey import Survey
-from shardrun.trainer.data.problems import SEVERAL, detect_problem
-from shardrun.trainer.data.readers.rows import RowError, SetAside, cell, joined_text, listing, structured
+from shardrun.trainer.data.problems import SEVERAL, are_vectors, detect_problem
+from shardrun.trainer.data.readers.rows import RowError, SetAside, joined_text, listing, structured
 from shardrun.trainer.data.row_encoder import ColumnFormat, Encoded, EncodedRow, Piece, Roles
 from shardrun.trainer.evaluation.metrics import ClassificationMetric, Metric, Scored
 from shardrun.trainer.evaluation.predictor import Details, LogitsPredictor
@@ -48,6 +51,7 @@ class LabelledText(NamedTuple):
     text: str
     pair: str | None
     label: Any
+    corrections: tuple[str, ...] = ()
 
 
 def with_text(row: dict[str, Any], columns: Roles, label: Any) -> LabelledText:
@@ -62,7 +66,7 @@ def with_text(row: dict[str, Any], columns: Roles, label: Any) -> LabelledText:
 def one_label(row: dict[str, Any], columns: Roles) -> str | None:
     """The row's label as it is written, or None if it has none. Raises `RowError` if it has several."""
     column, *others = columns["label"]
-    value = cell(row, column)
+    value = row.get(column)
     if others or (isinstance(value, list) and len(value) > 1):
         raise RowError(
             f"there are several labels in {listing(columns['label'])}. Set data.problem=multi-label"
@@ -78,9 +82,34 @@ def _read(row: dict[str, Any], columns: Roles, unlabelled: str | None) -> Labell
 
 
 def _read_any_label(row: dict[str, Any], columns: Roles) -> LabelledText:
-    value = structured(cell(row, columns["label"][0]))
+    value = structured(row.get(columns["label"][0]))
     several = len(columns["label"]) > 1 or (isinstance(value, list) and len(value) > 1)
     return with_text(row, columns, SEVERAL if several else one_label(row, columns))
+
+
+def _numbers_in(value: Any) -> list[str]:
+    """The items of a cell that may hold several numbers. A lone comma may be a decimal one, so it separates none."""
+    if isinstance(value := structured(value), list):
+        return [str(item) for item in value]
+    text = "" if value is None else str(value)
+    return re.split(r"[\s,;|]+" if "." in text else r"[\s;|]+", text.strip("[] "))
+
+
+def _refuse_several_numbers(columns: Columns, label: tuple[str, ...], names: Sequence[str]) -> None:
+    """Raises `RowError` if each row's label is several amounts, which are no classes and too many for regression."""
+    cells = [[item for name in label for item in _numbers_in(row.get(name)) if item] for row in columns.rows]
+    cells = [each for each in cells if each]
+    is_amount = len(label) > 1 and any(
+        (as_number(item) or 0) not in (0, 1) for each in cells for item in each
+    )
+    if not (is_amount or are_vectors(cells)) or set(chain(*cells)) <= set(names):
+        return
+    advice = (
+        f"Train one at a time, as with data.columns.label={label[0]}"
+        if len(label) > 1
+        else "Put the one to learn in a column of its own. If they name classes, list those in data.labels"
+    )
+    raise RowError(f"each row has several numbers in {listing(label)}, and regression learns one. {advice}")
 
 
 def _text_columns(columns: Columns, label: tuple[str, ...]) -> Roles:
@@ -99,6 +128,7 @@ class ClassificationEncoder(ClassEncoder):
     def roles(self, columns: Columns) -> Roles:
         columns.only(("text", "text_pair", "label"), self.job.task)
         label = columns.require("label", _LABELS)
+        _refuse_several_numbers(columns, label, self.job.data.labels)
         return {**_text_columns(columns, label), "label": label}
 
     def row_format(self, columns: Columns) -> ColumnFormat:
@@ -137,7 +167,8 @@ class ClassificationEncoder(ClassEncoder):
         if not tokens["input_ids"]:
             raise SetAside("the text is empty")
         types = tokens.get("token_type_ids")
-        return EncodedRow([Encoded(tokens["input_ids"], labels, label_count, types, {"label": shown})], cut)
+        example = Encoded(tokens["input_ids"], labels, label_count, types, {"label": shown})
+        return EncodedRow([example], cut, corrections=record.corrections)
 
     def encode(self, record: LabelledText, label_ids: Mapping[str, int], scored: bool) -> EncodedRow:
         name = self.label_name(record.label, label_ids)

@@ -81,6 +81,7 @@ class TaggingEncoder(ClassEncoder):
 
     known_columns = frozenset((*_TOKENS, *_TAGS))
     plain_text = "conll"
+    own_keys = ("labels", "stride")
 
     def row_format(self, columns: Columns) -> ColumnFormat:
         columns.only(("tokens", "tags"), self.job.task)

@@ -1,7 +1,8 @@
 """The few rows on which a GGUF file is compared with the trained model, and what that model makes of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from shardrun.trainer.checkpoint.export_check import why_no_room
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
+from shardrun.trainer.data.chat.clock import DATE_ARGUMENT
 from shardrun.trainer.data.examples import Split, examples_by_row
 from shardrun.trainer.data.prepare.splits import prepare_data, prepare_split
 from shardrun.trainer.data.scored_chats import ScoredChat
@@ -40,7 +42,11 @@ class Case:
 
 def _chat_case(origin: str, chat: ScoredChat, reply: Sequence[int], tokenizer: Tokenizer) -> Case:
     chat = chat.with_call_ids()
-    return Case(origin, chat, chat.prompt(tokenizer), chat.prompt_ids(tokenizer), list(reply[:_REPLY_TOKENS]))
+    if chat.template(tokenizer).today:  # The server gives the template its own clock.
+        chat = replace(chat, template_args={**chat.template_args, DATE_ARGUMENT: date.today().isoformat()})
+    # The server reads a special token that is spelled out in a message as that token, so the check does too.
+    text = chat.prompt(tokenizer)
+    return Case(origin, chat, text, tokenizer.ids(text), list(reply[:_REPLY_TOKENS]))
 
 
 def _text_case(origin: str, text: str, reply: Sequence[int], tokenizer: Tokenizer) -> Case:

@@ -17,7 +17,7 @@ from shardrun import launcher
 from shardrun.launcher.cli import app
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.reporting.summary import summarize
-from support.preparing import prepared
+from support.preparing import advice, prepared
 from support.runs import curve, launch, tiny_job
 from support.tiny import WORDS, make_model, write_rows
 
@@ -58,11 +58,43 @@ def read(bert, tmp_path, labels, **keys):
             "multi-label",
             ["cat, dog", "dog"],
         ),
+        (["0", "0 2", "1  2"], {}, "multi-label", ["0", "0, 2", "1, 2"]),
+        (["cat dog", "bird"], {"data__labels": ANIMALS}, "multi-label", ["cat, dog", "bird"]),
+        (["a b", "a", "b"], {"data__problem": "multi-label"}, "multi-label", ["a, b", "a", "b"]),
+        (
+            ["very good", "good", "very bad", "bad"],
+            {},
+            "single-label",
+            ["very good", "good", "very bad", "bad"],
+        ),
+        ([["a", "b"], {}, ["b"]], {}, "multi-label", ["a, b", "b"]),
+        ([["250.1", "401.9"], ["250.1"]], {}, "multi-label", ["250.1, 401.9", "250.1"]),
         (["Food, Drink", "Food, Shops", "Cars"], {}, "single-label", ["Food, Drink", "Food, Shops", "Cars"]),
     ],
 )
 def test_the_problem_is_told_from_the_labels(bert, tmp_path, labels, keys, problem, shown):
     assert read(bert, tmp_path, labels, **keys) == (problem, shown)
+
+
+def test_names_with_spaces_between_them_need_the_key(bert, tmp_path):
+    with pytest.raises(UserError, match="'a b' may be one class, or several"):
+        read(bert, tmp_path, ["a b", "a", "b"])
+    assert read(bert, tmp_path, ["a b", "a", "b"], data__problem="single-label")[1] == ["a b", "a", "b"]
+
+
+@pytest.mark.parametrize("labels", [[[0.2, 0.7], [0.5, 0.1]], ["0.2, 0.7", "0.5, 0.1"], [[3, 3], [4, 5]]])
+@pytest.mark.parametrize("problem", ["auto", "multi-label", "regression"])
+def test_several_numbers_are_not_taken_for_classes(bert, tmp_path, labels, problem):
+    with pytest.raises(UserError, match="several numbers in 'label', and regression learns one"):
+        read(bert, tmp_path, labels, data__problem=problem)
+
+
+def test_several_columns_of_numbers_are_trained_one_at_a_time(bert, tmp_path):
+    rows = [{"warmth": 1.0, "clarity": 4.0}, {"warmth": 1.5, "clarity": 3.75}]
+    with pytest.raises(UserError, match="several numbers") as caught:
+        read(bert, tmp_path, rows, data__columns={"label": ["warmth", "clarity"]})
+    columns = {"label": advice(caught.value, "data.columns.label")}
+    assert read(bert, tmp_path, rows, data__columns=columns) == ("regression", ["1.0", "1.5"])
 
 
 def test_minus_one_beside_numbered_classes_is_pointed_out_and_can_be_set_aside(bert, tmp_path):

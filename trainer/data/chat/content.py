@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardrun.trainer.data.chat.findings import Findings
+from shardrun.trainer.data.chat.marked_parts import Segment, part_flags
 from shardrun.trainer.data.chat.tools import Call, read_calls
-from shardrun.trainer.data.fields import is_filled
 from shardrun.trainer.data.readers.chat_keys import CONTENT_KEYS
-from shardrun.trainer.data.readers.rows import RowError, as_text, column_key, json_text, keyed
+from shardrun.trainer.data.readers.rows import RowError, as_text, column_key, is_filled, json_text, keyed
 
 # OpenAI, Anthropic and LLaMA-Factory name a part's kind in `type`. Gemini and Bedrock use the name as its key.
 _CALLS = ("tool_use", "tooluse", "tool_call", "function_call", "functioncall")
@@ -31,6 +31,8 @@ class Content:
     calls: list[Call] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)
     """A message with the role `tool` for each result."""
+    segments: list[Segment] = field(default_factory=list)
+    """The text of each part, with whether the part's own flags let it be trained."""
 
 
 def _kind(part: dict[str, Any]) -> str:
@@ -114,7 +116,9 @@ def _read_part(written: dict[str, Any], content: Content, findings: Findings) ->
         raise RowError(
             f"a part of its content is {kind[:40]!r}, and only text can be trained. Remove the part"
         )
-    findings.account(written, ("type", key, "thought"), _PREFIX)
+    findings.account(
+        written, ("type", key, "thought", *(() if part.get("thought") else part_flags(part))), _PREFIX
+    )
     text = as_text(part[key], "a part's text")
     if part.get("thought") is True:
         findings.corrections.add("reasoning-parts")
@@ -135,8 +139,12 @@ def read_content(value: Any, role: str, findings: Findings) -> Content:
     if not isinstance(value, list):
         return Content(as_text(json_text(value) if isinstance(value, dict) else value, "its content"))
     content = Content()
-    content.text = "".join(
-        _read_part(part, content, findings) if isinstance(part, dict) else as_text(part, "a part's text")
-        for part in value
-    )
+    for part in value:
+        if isinstance(part, dict):
+            content.segments.append(
+                (_read_part(part, content, findings), all(part_flags(keyed(part)).values()))
+            )
+        else:
+            content.segments.append((as_text(part, "a part's text"), True))
+    content.text = "".join(text for text, _ in content.segments)
     return content

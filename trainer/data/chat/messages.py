@@ -4,28 +4,28 @@ import re
 from typing import Any
 
 from shardrun.trainer.data.chat.content import read_content
-from shardrun.trainer.data.chat.findings import Findings
+from shardrun.trainer.data.chat.findings import Findings, WrittenTurn
+from shardrun.trainer.data.chat.marked_parts import FLAGS, OFFSET_KEYS, Segment, flag_value, offset_segments
 from shardrun.trainer.data.chat.tools import read_calls
-from shardrun.trainer.data.fields import is_filled
 from shardrun.trainer.data.readers.chat_keys import CONTENT_KEYS, ITEM_ROLES, ROLES, is_exchange
-from shardrun.trainer.data.readers.rows import RowError, as_text, column_key, keyed, listing, structured
+from shardrun.trainer.data.readers.rows import (
+    RowError,
+    as_text,
+    column_key,
+    is_filled,
+    keyed,
+    listing,
+    structured,
+)
 
 Message = dict[str, Any]
-"""Has a `role` and a text `content`. It may have `tool_calls`, `reasoning_content`, `name`, `tool_call_id`, and
-a `weight` of 0 if it is not to be trained."""
+"""Has a `role` and a text `content`. It may have `tool_calls`, `reasoning_content`, `name`, `tool_call_id`,
+a `weight` of 0 if it is not to be trained, and `segments` if only some of its text is."""
 
 _ROLE_KEYS = ("role", "from", "author")
 _CALL_KEYS = ("tool_calls", "function_call")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _COPIED_KEYS = ("name", "tool_call_id")
-# Other tools' spellings of `weight`, each with the value that means that the message is not trained.
-_FLAGS = {
-    **dict.fromkeys(("loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "compute_loss"), 0),
-    **dict.fromkeys(("train", "training", "trainable", "learn"), 0),
-    "masked": 1,
-}
-_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_NUMBER = re.compile(r"\d+\.?\d*")
 _THOUGHT_BEFORE_CALL = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _SCALED = "a message's loss is scaled, which is not supported, so it is trained like any other"
 _MARKED_CONTEXT = "a message other than a reply is marked to be trained, which only data.train_on=all does"
@@ -39,12 +39,6 @@ def is_trained_reply(message: Message) -> bool:
     return bool(message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
 
 
-def flag_value(value: Any) -> float | None:
-    """Reads a flag or a weight, however a file spells it, with 0 for false. None if it is neither."""
-    text = str(value).strip().lower() if isinstance(value, str | int | float) else ""
-    return float(text) if _NUMBER.fullmatch(text) else _WORDS.get(text)
-
-
 def _is_trained(values: dict[str, Any], role: str, used: list[str], findings: Findings) -> bool:
     """Reads `weight` and its other spellings, and adds those that it understands to `used`."""
     weight = flag_value(values["weight"]) if is_filled(values.get("weight")) else 1
@@ -52,12 +46,14 @@ def _is_trained(values: dict[str, Any], role: str, used: list[str], findings: Fi
         raise RowError(
             f"its weight is {values['weight']!r:.40}. Use 0 for a message that is not trained, or 1"
         )
+    findings.marked |= is_filled(values.get("weight"))
     trained = True
-    for name in _FLAGS.keys() & values.keys():
+    for name in FLAGS.keys() & values.keys():
         if (value := flag_value(values[name])) is None:
             continue
         used.append(name)
-        if value == _FLAGS[name]:
+        findings.marked = True
+        if value == FLAGS[name]:
             trained = False
         elif role != "assistant" or value not in (0, 1):
             findings.notes.append(_SCALED if role == "assistant" else _MARKED_CONTEXT)
@@ -76,6 +72,15 @@ def _preferred_candidate(candidates: Any, findings: Findings) -> Any:
     findings.paired = True
     findings.account(preferred[0], ("content", "preferencelabel"), "candidates.")
     return preferred[0].get("content")
+
+
+def _marks(segments: list[Segment], has_calls: bool, findings: Findings) -> Message:
+    """The keys that leave the marked parts of a reply untrained."""
+    trained = [is_trained for text, is_trained in segments if text.strip()]
+    if all(trained):
+        return {}
+    findings.corrections.add("masked-parts")
+    return {"segments": segments} if any(trained) or has_calls else {"weight": 0}
 
 
 def _read_with_role(values: dict[str, Any], role: str, used: list[str], findings: Findings) -> list[Message]:
@@ -113,11 +118,28 @@ def _read_with_role(values: dict[str, Any], role: str, used: list[str], findings
     if not _is_trained(values, role, used, findings):
         message["weight"] = 0
     message["content"] = content.text
+    segments = content.segments
+    if offsets := next((name for name in OFFSET_KEYS if values.get(name)), None):
+        used.append(offsets)
+        segments = offset_segments(content.text, values[offsets])
+    if role == "assistant" and message.get("weight") != 0:
+        message |= _marks(segments, "tool_calls" in message, findings)
     if content.results and not content.text:
         if not calls:
             return content.results
         findings.corrections.add("tool-contents")
     return [*content.results, message]
+
+
+def _call_with_result(values: dict[str, Any], used: list[str], findings: Findings) -> list[Message]:
+    """Reads ChatGLM's message that holds both a tool call and its result."""
+    call = {key: values[key] for key in ("name", "parameters", "arguments") if key in values}
+    flags = {key: value for key, value in values.items() if key == "weight" or key in FLAGS}
+    result = {"name": values.get("name"), "content": values["observation"]}
+    return [
+        *_read_with_role({"tool_calls": [call], **flags}, "assistant", used, findings),
+        *_read_with_role(result, "tool", [], findings),
+    ]
 
 
 def _read_message(written: Any, findings: Findings) -> list[Message]:
@@ -132,7 +154,11 @@ def _read_message(written: Any, findings: Findings) -> list[Message]:
         role = ROLES.get(column_key(str(values[role_key])))
         if role is None:
             raise RowError(f"unknown role {values[role_key]!r:.40}. Use system, user, assistant or tool")
-        messages = _read_with_role(values, role, used, findings)
+        if role == "tool" and "observation" in values and not any(key in values for key in CONTENT_KEYS):
+            used += ["parameters", "arguments", "observation"]
+            messages = _call_with_result(values, used, findings)
+        else:
+            messages = _read_with_role(values, role, used, findings)
     elif role := ITEM_ROLES.get(str(values.get("type"))):
         return _read_with_role({"content": [written]}, role, [], findings)
     elif "parts" in values:  # Gemini takes a message without a role for the user's.
@@ -169,10 +195,12 @@ def _join(turn: Message, message: Message, findings: Findings) -> None:
     findings.corrections.add("split-turns")
     if message.get("weight") == 0 and turn.get("weight") != 0:
         findings.notes.append(_HALF_TRAINED)
+    if "segments" in message:
+        turn.setdefault("segments", [(turn["content"], True)])
     for key, value in message.items():
         if key in ("content", "reasoning_content") and key in turn:
             turn[key] = "\n\n".join(filter(None, (turn[key], value)))
-        elif key == "tool_calls":
+        elif key in ("tool_calls", "segments"):
             turn.setdefault(key, []).extend(value)
         else:
             turn.setdefault(key, value)
@@ -193,13 +221,19 @@ def read_messages(value: Any, findings: Findings | None = None) -> list[Message]
         )
     messages: list[Message] = []
     for number, written in enumerate(value if isinstance(value, list) else [value], 1):
+        findings.unread = []
         try:
             found = _read_message(structured(written), findings)
         except RowError as error:
             raise RowError(f"message {number}: {error}") from None
+        if len(findings.turns) in findings.untrained:
+            found = [message | {"weight": 0} for message in found]
+        roles = [message["role"] for message in found] or [""]
+        findings.turns.append(WrittenTurn("assistant" if "assistant" in roles else roles[0], findings.unread))
         for message in found:
             if messages and _continues_turn(messages[-1], message):
                 _join(messages[-1], message, findings)
             else:
                 messages.append(message)
+    findings.unread = []
     return messages

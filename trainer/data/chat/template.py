@@ -22,6 +22,7 @@ from shardrun.trainer.data.chat.call_styles import (
     styled_calls,
     with_marked_call,
 )
+from shardrun.trainer.data.chat.clock import DATE_ARGUMENT, date_for, stopped_clock
 from shardrun.trainer.data.chat.messages import Message
 from shardrun.trainer.data.readers.rows import RowError, check_characters
 
@@ -81,6 +82,8 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
         self._tokenizer, self._arguments = tokenizer, arguments
+        self.today = date_for(template_source(tokenizer), arguments)
+        """The date that the template gets in place of the clock's, so that no token depends on the day."""
         self._special = [
             token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()
         ]
@@ -142,6 +145,7 @@ class ChatTemplate:
         """The words in the template's source, less the names that Transformers keeps for itself."""
         options = set(inspect.signature(self._tokenizer.apply_chat_template).parameters) - {"documents"}
         words = frozenset(re.findall(r"\w+", template_source(self._tokenizer)))
+        words |= {DATE_ARGUMENT} if self.today else set()
         return words - options - {"messages", "conversations", "self"}
 
     def ignored_arguments(self, names: Iterable[str]) -> list[str]:
@@ -156,19 +160,41 @@ class ChatTemplate:
         except UserError as error:
             raise RowError(f"with its chat_template_kwargs, {str(error).rstrip('.')}") from None
 
-    def render(self, messages: Sequence[Message], tools: Tools = (), prompt: bool = False) -> str:
-        """Applies the template, with the generation prompt if `prompt`. Raises `RowError` if the template fails."""
+    def _apply(self, messages: Sequence[Message], tools: Tools = (), prompt: bool = False) -> str:
         arguments = {**self._arguments, "tokenize": False, "add_generation_prompt": prompt}
         if tools:
             arguments["tools"] = list(tools)
+        if self.today:
+            source = self._tokenizer.get_chat_template(None, arguments.get("tools"))
+            arguments["chat_template"] = stopped_clock(self.today) + source
+        try:
+            return self._tokenizer.apply_chat_template(list(messages), **arguments)
+        except Exception as error:  # A template is a program, which can fail in any way that Python can.
+            cause = f"{type(error).__name__}: {str(error)[:200]}".removeprefix("TemplateError: ")
+            raise RowError(f"the chat template refuses it ({cause}). {TEMPLATE_ADVICE}") from None
+
+    @cached_property
+    def frame(self) -> str:
+        """A plain chat as the template writes it, which holds the special tokens that delimit turns."""
+        system = [{"role": "system", "content": "Hello"}] * self.writes_system
+        return self._try([*system, _QUESTION, _ANSWER, _QUESTION], prompt=True) + "".join(self.stop_tokens)
+
+    def writes_date(self, messages: Sequence[Message] = (_QUESTION,), tools: Tools = ()) -> bool:
+        """Whether the text of this chat, or else of a plain one, depends on `today`."""
+        return self.today is not None and self._try(messages, tools) != self._on_another_day._try(
+            messages, tools
+        )
+
+    @cached_property
+    def _on_another_day(self) -> "ChatTemplate":
+        return self.with_arguments({DATE_ARGUMENT: "1999-12-30"})
+
+    def render(self, messages: Sequence[Message], tools: Tools = (), prompt: bool = False) -> str:
+        """Applies the template, with the generation prompt if `prompt`. Raises `RowError` if the template fails."""
         moved = messages[-1]["content"].strip() if self.moves_text(messages[-1:]) else None
         if moved:
             messages = [*messages[:-1], with_marked_call(messages[-1], _CALL_MARK)]
-        try:
-            text = self._tokenizer.apply_chat_template(list(messages), **arguments)
-        except Exception as error:  # A template is a program, which can fail in any way that Python can.
-            cause = str(error)[:200] or type(error).__name__
-            raise RowError(f"the chat template refuses it ({cause}). {TEMPLATE_ADVICE}") from None
+        text = self._apply(messages, tools, prompt)
         if moved:
             text = text.replace(self._call_opening + _CALL_MARK, moved + self._call_opening).replace(
                 _CALL_MARK, ""
@@ -189,8 +215,8 @@ class ChatTemplate:
             return ""
         chat = styled_calls([_QUESTION, {**_CALLING, "content": _MARK}, _RESULT], *self._call_style)
         try:
-            text = self._tokenizer.apply_chat_template(chat, **self._arguments, tokenize=False)
-        except Exception:  # Some templates refuse a text beside a call. A real row then says so.
+            text = self._apply(chat)
+        except RowError:  # Some templates refuse a text beside a call. A real row then says so.
             return ""
         if not 0 <= text.find(_THOUGHT) < text.find(_MARK):
             return ""

@@ -3,8 +3,7 @@
 from typing import Any
 
 from shardrun.trainer.data.chat.findings import Findings
-from shardrun.trainer.data.fields import is_filled
-from shardrun.trainer.data.readers.rows import RowError, keyed, structured
+from shardrun.trainer.data.readers.rows import RowError, is_filled, keyed, structured
 
 Tool = dict[str, Any]
 """`{"type": "function", "function": {"name", "description", "parameters"}}`."""

@@ -7,7 +7,7 @@ from typing import Any
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.causal_detection import detect_format, holds_chats
 from shardrun.trainer.data.causal_encoder import CausalEncoder
-from shardrun.trainer.data.causal_records import Chat, Document, Record
+from shardrun.trainer.data.causal_records import Chat, Document, Record, record_size
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Group, Split
 from shardrun.trainer.data.fields import RowFields
@@ -17,6 +17,7 @@ from shardrun.trainer.data.preferences.notices import balance_notices, length_no
 from shardrun.trainer.data.preferences.ranked import EQUAL, OTHER_PROMPTS, ROLES, Replies, detect_ranked
 from shardrun.trainer.data.readers.rows import RowError, SetAside, listing
 from shardrun.trainer.data.row_encoder import TOO_LONG, Encoded, EncodedRow, Roles, RowFormat
+from shardrun.trainer.data.row_sizes import check_sizes
 
 _REWRITTEN = "the template rewrites earlier turns, so a side with several replies is not one sequence"
 _REPEATED = "a reply repeats a better one, and is left out"
@@ -48,14 +49,26 @@ class RankedEncoder(CausalEncoder):
 
     def row_format(self, columns: Columns) -> RowFormat:
         columns.only(ROLES, f"objective={self.job.objective.name}")
-        if found := detect_ranked(columns, self.reads_margin):
+        if found := detect_ranked(columns, self.reads_margin, rivals_in_columns=True):
             return found
+        if rivals := layouts.sibling_replies(columns):
+            raise RowError(
+                f"{self.job.objective.name} compares replies, and no column is named `chosen`. If the replies are in "
+                f"{listing(rivals)}, set data.columns.response=[{','.join(rivals)}] with the best first, "
+                "or with the column that names the best in data.columns.winner"
+            )
         is_judged = not set(VERDICT_COLUMNS).isdisjoint(columns.names)
         raise RowError(
             f"{self.job.objective.name} compares replies, but the file has {listing(columns.names)}, not `chosen` "
             "and `rejected` or a list of `responses`. Name them, as in data.columns.chosen=NAME "
             "data.columns.rejected=NAME" + "; for one reply with a label, set objective=kto" * is_judged
         )
+
+    def check_size(self, record: Any) -> None:
+        if isinstance(record, Replies):
+            check_sizes(list(map(record_size, record.sides)), self.max_length)
+        else:
+            super().check_size(record.record if isinstance(record, Judged) else record)
 
     def side(self, record: Record, scored: bool) -> EncodedRow:
         """Encodes one reply with its prompt, as a single example. Only token ids are ever cut."""
@@ -95,13 +108,15 @@ class RankedEncoder(CausalEncoder):
         if self.job.objective.traits.trains_prompt:
             columns["prompt_labels"] = [max(_reply_start(example) - 1, 0) for example in examples[:-1]] + [0]
             examples[:-1] = map(_with_prompt_labels, examples[:-1])
-        notes = [note for row, _ in sides for note in row.notes] + [_REPEATED] * (len(examples) < len(sides))
+        notes = [*record.notes, *(note for row, _ in sides for note in row.notes)]
+        notes += [_REPEATED] * (len(examples) < len(sides))
+        corrections = [*record.corrections, *(name for row, _ in sides for name in row.corrections)]
         cut = len(sides) < len(record.sides) or any(row.cut for row, _ in sides)
         examples[0] = replace(examples[0], columns=columns)
-        return EncodedRow(examples, cut, list(dict.fromkeys(notes)), one_group=True)
+        return EncodedRow(examples, cut, list(dict.fromkeys(notes)), one_group=True, corrections=corrections)
 
     def input_reader(self, columns: Columns) -> Callable[[dict[str, Any]], list[Encoded]]:
-        return super().input_reader(columns.without("chosen", "rejected", "label"))
+        return super().input_reader(columns.without("chosen", "rejected", "label", "score", "winner"))
 
     def example_names(self, group: Group) -> Sequence[str]:
         count = len(group.examples)
@@ -143,7 +158,7 @@ class JudgedEncoder(RankedEncoder):
             )
             for example, desirable in zip(row.examples, verdicts, strict=True)
         ]
-        return EncodedRow(examples, row.cut, row.notes)
+        return EncodedRow(examples, row.cut, row.notes, corrections=row.corrections)
 
     def example_names(self, group: Group) -> Sequence[str]:
         return ["desirable" if group.columns["desirable"] else "undesirable"]
@@ -178,7 +193,9 @@ class _WholeRows:
 
     def fields(self, row: dict[str, Any], record: Any) -> RowFields:
         found = self.inner.fields(self._seen(row), record)
-        return found._replace(columns=dict.fromkeys(found.columns, True))
+        if isinstance(record, Replies) and found.assumption:
+            return found  # The function is promised the best reply first.
+        return RowFields(dict.fromkeys(found.columns, True), found.message_keys)
 
 
 class AnyRowEncoder(RankedEncoder):
@@ -204,7 +221,7 @@ class AnyRowEncoder(RankedEncoder):
 
 
 def _compared_format(columns: Columns) -> RowFormat:
-    return detect_ranked(columns) or detect_format(columns.without("label"))
+    return detect_ranked(columns, rivals_in_columns=True) or detect_format(columns.without("label"))
 
 
 def holds_compared_chats(job: Job) -> bool:

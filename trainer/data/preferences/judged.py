@@ -7,11 +7,11 @@ from shardrun.trainer.data.causal_detection import detect_format
 from shardrun.trainer.data.causal_formats import CausalFormat, whole_numbers
 from shardrun.trainer.data.causal_preferences import VERDICTS
 from shardrun.trainer.data.causal_records import Chat, Record
-from shardrun.trainer.data.chat.messages import flag_value
+from shardrun.trainer.data.chat.marked_parts import flag_value
 from shardrun.trainer.data.columns import Columns
-from shardrun.trainer.data.fields import RowFields, column_uses, is_filled
+from shardrun.trainer.data.fields import RowFields, column_uses
 from shardrun.trainer.data.preferences.ranked import replying, scoring_from
-from shardrun.trainer.data.readers.rows import Row, RowError, SetAside
+from shardrun.trainer.data.readers.rows import Row, RowError, SetAside, is_filled
 from shardrun.trainer.data.row_encoder import Roles
 
 VERDICT_COLUMNS = (*VERDICTS, "desirable")
@@ -69,7 +69,7 @@ class JudgedFormat:
         if self.reply_format is None:
             return RowFields(column_uses(row, {self.verdict, "prompt_ids", "completion_ids"}))
         found = self.reply_format.fields(without_verdicts(row, self.verdict), record.record)
-        return found._replace(columns={**column_uses(row, ()), **found.columns, self.verdict: True})
+        return RowFields({**column_uses(row, ()), **found.columns, self.verdict: True}, found.message_keys)
 
 
 def detect_judged(columns: Columns) -> JudgedFormat:

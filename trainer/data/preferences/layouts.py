@@ -1,13 +1,16 @@
 """Finds where a file's rows keep the replies that they compare, and takes such a row apart."""
 
-import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from shardrun.trainer.data.chat.messages import read_messages
 from shardrun.trainer.data.columns import Columns
-from shardrun.trainer.data.readers.chat_keys import is_chat
-from shardrun.trainer.data.readers.rows import RowError, cell, keyed, listing, structured
+from shardrun.trainer.data.field_paths import Field, as_number, leaves
+from shardrun.trainer.data.fields import Assumption, is_harmless, reply_name
+from shardrun.trainer.data.readers.chat_keys import CONTENT_KEYS, is_chat
+from shardrun.trainer.data.readers.rows import RowError, cell, is_filled, keyed, listing, structured
 from shardrun.trainer.data.row_encoder import Roles
 
 _CHOSEN = (
@@ -22,8 +25,8 @@ _REJECTED = (
 _OWN_REPLIES = ("response", "output", "completion", "answer")
 _CHATS = ("messages", "conversations", "conversation")
 _LISTS = ("responses", "replies", "completions", "answers", "outputs", "generations", "ranked", *_OWN_REPLIES)
-_SCORE_LISTS = ("scores", "ratings", "rewards", "ranks", "ranking", "rankings")
-_SCORE_KEYS = ("score", "overall_score", "rating", "reward", "rank")
+_MESSAGE_KEYS = (*CONTENT_KEYS, "role", "from", "tool_calls", "function_call")
+_ENDING = re.compile(r"(?<=\D)\d$|(?<=_)[a-z]$|^[a-z]$")
 _REPLY_KEYS = ("completion", "response", "answer", "output", "reply", "text", "content")
 KNOWN_COLUMNS = frozenset((*_CHOSEN, *_REJECTED, *_LISTS, "prompt_ids", "chosen_ids", "rejected_ids"))
 
@@ -36,7 +39,10 @@ class Apart(NamedTuple):
     replies: list[Any]
     """As they are written, and in that order: each a text, a message or a list of messages."""
     scores: list[float]
-    """One for each reply. The higher is the preferred."""
+    """One for each reply, from where it stands. The higher is the preferred."""
+    order: Assumption
+    is_certain: bool = False
+    """Whether the row's own names say which reply is preferred, as `rejected` does."""
     item_keys: Mapping[tuple[str, bool], None] = {}
     """The keys of the objects that hold a reply with its score, each with whether it was used."""
 
@@ -67,65 +73,99 @@ def _candidates(chat: Any) -> list[Any]:
     return found if isinstance(found, list) else []
 
 
-def find_layout(columns: Columns) -> Roles | None:
-    """The columns that hold the replies, by role, or None if these rows compare none. Raises `RowError`."""
+def sibling_ending(name: str) -> str:
+    """The digit or letter by which a column such as `response_1` or `answer_b` differs from others, or ""."""
+    found = _ENDING.search(name)
+    return found[0] if found else ""
+
+
+def sibling_replies(columns: Columns) -> list[str]:
+    """The first columns of texts or messages whose names differ only in their endings, if there are any."""
+    families: dict[str, list[str]] = {}
+    for name in columns.names:
+        if sibling_ending(name) and any(as_number(row.get(name, 0)) is None for row in columns.rows):
+            families.setdefault(name[:-1], []).append(name)
+    found = [names for names in families.values() if len(names) > 1]
+    return max(found, key=lambda names: sum(len(str(row.get(names[0]))) for row in columns.rows), default=[])
+
+
+def find_layout(columns: Columns, rivals_in_columns: bool) -> Roles | None:
+    """The columns that hold the replies, by role, or None if these rows compare none. Raises `RowError`.
+
+    With `rivals_in_columns`, several columns in the role `response` each hold a reply, and are not joined.
+    """
     if "chosen" in columns.given:
         columns.require("rejected", _REJECTED)
     if rejected := columns.find("rejected", _REJECTED):
         own = columns.find("response", _OWN_REPLIES) or columns.find("messages", _CHATS)
         chosen = columns.find("chosen", _CHOSEN) or own or columns.require("chosen", _CHOSEN)
         return {"chosen": chosen, "rejected": rejected}
+    if len(columns.given.get("response", ())) > 1 and rivals_in_columns:
+        return {"replies": columns.find("response", ())}
     for name in columns.given.get("response", _LISTS)[: 1 if "response" in columns.given else None]:
         if any(_is_reply_list(structured(row.get(name))) for row in columns.rows):
-            scores = next(((name,) for name in _SCORE_LISTS if name in columns.names), None)
-            return {"replies": (name,), **({"scores": scores} if scores else {})}
+            return {"replies": (name,)}
     if any(_candidates(structured(row.get("messages"))) for row in columns.rows):
         return {"candidates": ("messages",)}
     return None
 
 
-def number_in(value: Any, what: str) -> float:
-    """Reads a finite number, which a table holds as text. Raises `RowError`."""
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise RowError(f"{what} should be a number such as 0.5, not {value!r:.40}. Fix it")
-    return number
+def _beside_reply(item: Any, path: str) -> Iterator[Field]:
+    """The fields of a list's item other than the reply itself, with those on its messages."""
+    if isinstance(item, list):
+        for each in item:
+            yield from _beside_reply(each, path)
+    elif isinstance(item, dict):
+        values = keyed(item)
+        own = _MESSAGE_KEYS if is_chat(values) else [next((key for key in _REPLY_KEYS if key in values), "")]
+        for key, value in values.items():
+            if key not in own:
+                yield from leaves(value, f"{path}.{key}")
+            elif is_chat(value):
+                yield from _beside_reply(value, f"{path}.{key}")
 
 
-def _score(value: Any, name: str) -> float:
-    return number_in(value, f"a reply's {name!r}") * (-1 if name.startswith("rank") else 1)
+def _order(
+    replies: Sequence[Any],
+    columns: Sequence[str] = (),
+    fields: Sequence[Sequence[Field]] = (),
+    stated: bool = False,
+) -> Assumption:
+    """That the replies stand from best to worst. `columns` or `fields` has an entry for each."""
+    count = len(replies)
+    names = [
+        {reply_name(reply)} if isinstance(reply, str) and as_number(reply) is None else set()
+        for reply in replies
+    ]
+    endings = [sibling_ending(name) for name in columns]
+    for own, name, ending in zip(names, columns, endings, strict=False):
+        own.update(filter(None, (name, ending)))
+    if not any(ending.isalpha() for ending in endings):
+        for own, letter in zip(names, ascii_lowercase, strict=False):
+            own.add(letter)
+    for own, item in zip(names, fields, strict=False):
+        own.update(reply_name(value) for path, value in item if as_number(value) is None or is_harmless(path))
+    return Assumption("order", count, range(count), [range(count)], fields, names, stated)
 
 
-def _listed(shared: dict[str, Any], row: Mapping[str, Any], layout: Roles) -> Apart:
-    (name,), (score_list,) = layout["replies"], layout.get("scores", ("",))
+def _best_first(count: int) -> list[float]:
+    return [-float(place) for place in range(count)]
+
+
+def _listed(shared: dict[str, Any], row: Mapping[str, Any], name: str) -> Apart:
     items = structured(cell(row, name)) or []
     if not isinstance(items, list):
         raise RowError(f"{name!r} should be a list of replies, the best first. Fix it")
-    replies, scores, keys = [], [], dict[tuple[str, bool], None]()
+    replies, keys = [], dict[tuple[str, bool], None]()
     for item in items:
-        if isinstance(item, dict):
-            values = keyed(item)
-            score_key = next((key for key in _SCORE_KEYS if values.get(key) is not None), "")
-            scores += [_score(values.pop(score_key), score_key)] if score_key else []
-            if is_chat(values):
-                item = values
-            elif reply_key := next((key for key in _REPLY_KEYS if key in values), None):
-                keys |= {(f"{name}.{key}", key == reply_key): None for key in values}
-                item = values[reply_key]
-            else:
+        if isinstance(item, dict) and not is_chat(values := keyed(item)):
+            if not (reply_key := next((key for key in _REPLY_KEYS if key in values), None)):
                 raise RowError(f"an item of {name!r} has {listing(item)}, and no `response`. Add it")
+            keys |= {(f"{name}.{key}", key == reply_key): None for key in values if is_filled(values[key])}
+            item = values[reply_key]
         replies.append(item)
-    if score_list and not scores:
-        written = structured(cell(row, score_list))
-        scores = [
-            _score(value, score_list) for value in (written if isinstance(written, list) else [written])
-        ]
-    if (scores or score_list) and len(scores) != len(replies):
-        raise RowError(f"{name!r} has {len(replies)} replies and {len(scores)} scores. Give one for each")
-    return Apart(shared, replies, scores or [-float(place) for place in range(len(replies))], keys)
+    order = _order(replies, fields=[list(_beside_reply(item, name)) for item in items])
+    return Apart(shared, replies, _best_first(len(replies)), order, item_keys=keys)
 
 
 def _offered(shared: dict[str, Any], chat: Any) -> Apart:
@@ -134,7 +174,7 @@ def _offered(shared: dict[str, Any], chat: Any) -> Apart:
         raise RowError("the last message has no `candidates`, as the first rows' have. Add them")
     replies = [[{"role": "assistant", "content": each.get("content")}] for each in candidates]
     scores = [float(str(each.get("preferencelabel")).strip().lower() == "preferred") for each in candidates]
-    return Apart(shared | {"messages": chat[:-1]}, replies, scores)
+    return Apart(shared | {"messages": chat[:-1]}, replies, scores, _order(replies), is_certain=True)
 
 
 def _last_reply(chat: Any) -> tuple[list[Any], Any] | None:
@@ -146,8 +186,19 @@ def _last_reply(chat: Any) -> tuple[list[Any], Any] | None:
     return written[:-1], written[-1:]
 
 
+def replies_in(value: Any) -> list[Any]:
+    """The replies on one side of a pair, which may be a list of texts or of chats."""
+    is_several = (
+        isinstance(value, list) and bool(value) and all(isinstance(each, str | list) for each in value)
+    )
+    return value if is_several and not is_chat([structured(each) for each in value]) else [value]
+
+
 def _paired(shared: dict[str, Any], row: Mapping[str, Any], layout: Roles) -> Apart:
-    chosen, rejected = ([cell(row, name) for name in layout[role]] for role in ("chosen", "rejected"))
+    chosen, rejected = (
+        [reply for name in layout[role] for reply in replies_in(cell(row, name))]
+        for role in ("chosen", "rejected")
+    )
     scores = [1.0] * len(chosen) + [0.0] * len(rejected)
     if layout["chosen"][0] in _CHATS and not is_whole_chat(rejected[0]):
         if not (parts := _last_reply(structured(chosen[0]))):
@@ -159,7 +210,10 @@ def _paired(shared: dict[str, Any], row: Mapping[str, Any], layout: Roles) -> Ap
         parts := _last_reply(structured(shared[name]))
     ):
         shared = shared | {name: parts[0]}  # The chat repeats one of the replies.
-    return Apart(shared, chosen + rejected, scores)
+    names = [*layout["chosen"], *layout["rejected"]]
+    stated = not all(map(sibling_ending, names))
+    order = _order(chosen + rejected, names if len(names) == len(scores) else (), stated=stated)
+    return Apart(shared, chosen + rejected, scores, order, is_certain=layout["rejected"][0] in _REJECTED)
 
 
 def take_apart(row: Mapping[str, Any], layout: Roles) -> Apart:
@@ -169,4 +223,9 @@ def take_apart(row: Mapping[str, Any], layout: Roles) -> Apart:
     shared = {name: value for name, value in row.items() if name not in taken}
     if "candidates" in layout:
         return _offered(shared, structured(cell(row, "messages")))
-    return _listed(shared, row, layout) if "replies" in layout else _paired(shared, row, layout)
+    if "replies" not in layout:
+        return _paired(shared, row, layout)
+    if len(names := layout["replies"]) == 1:
+        return _listed(shared, row, names[0])
+    replies = [cell(row, name) for name in names]
+    return Apart(shared, replies, _best_first(len(replies)), _order(replies, names))

@@ -6,23 +6,48 @@ from itertools import chain
 from typing import Any
 
 from shardrun.trainer.data.causal_chats import lift_request
-from shardrun.trainer.data.causal_detection import detect_format
+from shardrun.trainer.data.causal_detection import detect_format, lifted, messages_in
 from shardrun.trainer.data.causal_formats import CausalFormat, whole_numbers
 from shardrun.trainer.data.causal_records import Chat, Continuation, Record, Tokens
 from shardrun.trainer.data.chat.messages import Message
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED
+from shardrun.trainer.data.field_paths import is_within, leaves
 from shardrun.trainer.data.fields import RowFields, column_uses, is_harmless
-from shardrun.trainer.data.preferences.layouts import find_layout, is_whole_chat, number_in, take_apart
-from shardrun.trainer.data.readers.rows import Row, RowError, SetAside, as_text
+from shardrun.trainer.data.preferences.layouts import (
+    Apart,
+    find_layout,
+    is_whole_chat,
+    replies_in,
+    take_apart,
+)
+from shardrun.trainer.data.preferences.rankings import (
+    NO_PREFERENCE,
+    UNSCORED,
+    Ranking,
+    find_ranking,
+    number_in,
+)
+from shardrun.trainer.data.readers.chat_keys import is_chat
+from shardrun.trainer.data.readers.rows import (
+    Row,
+    RowError,
+    SetAside,
+    as_text,
+    column_key,
+    listing,
+    structured,
+)
 from shardrun.trainer.data.row_encoder import Roles
 from shardrun.trainer.data.shared_start import shared_length
 
-ROLES = ("messages", "tools", "prompt", "response", "chosen", "rejected")
+ROLES = ("messages", "tools", "prompt", "response", "chosen", "rejected", "score", "winner")
+MOST_REPLIES = 1024
 EQUAL = "the replies are the same"
 OTHER_PROMPTS = "the sides differ before the assistant speaks, so they do not answer the same prompt"
 # The column under which the causal-lm readers are given each reply.
 _REPLY = "completion"
+_PARTLY_SCORED = "a reply has no score, and is left out"
 _TURN = "\n\nAssistant:"
 _ID_COLUMNS = {"prompt": ("prompt_ids",), "chosen": ("chosen_ids",), "rejected": ("rejected_ids",)}
 
@@ -37,6 +62,8 @@ class Replies:
     margin: float | None = None
     """By how much a reward model should prefer one to another."""
     fields: RowFields = field(default=RowFields({}))
+    notes: Sequence[str] = ()
+    corrections: Sequence[str] = ()
 
 
 def replying(prompt: list[int], reply: list[int]) -> Tokens:
@@ -90,12 +117,14 @@ class RankedFormat:
     reply_format: CausalFormat | None
     """How the rest of a row and one reply make a causal-lm row. None if each reply is a text with its prompt."""
     reads_margin: bool = False
+    ranking: Ranking = field(default=Ranking())
     notice: str | None = None
 
     @property
     def columns(self) -> Roles:
         own = self.reply_format.columns if self.reply_format else {}
-        return {role: names for role, names in own.items() if role != "response"} | dict(self.layout)
+        prompt = {role: names for role, names in own.items() if role != "response"}
+        return {**prompt, **self.layout, **self.ranking.columns}
 
     def _ids(self, row: dict[str, Any]) -> Replies:
         prompt = whole_numbers(row, "prompt_ids") if "prompt" in self.layout else []
@@ -105,28 +134,68 @@ class RankedFormat:
             prompt, replies = replies[0][:shared], [reply[shared:] for reply in replies]
         return Replies([replying(prompt, reply) for reply in replies], [1, 0])
 
+    def _sides(self, apart: Apart) -> Replies:
+        if not apart.replies:
+            raise SetAside("there is no reply to train on")
+        if self.reply_format is None:
+            return Replies(
+                _continuations([as_text(reply, "a reply") for reply in apart.replies]), apart.scores
+            )
+        sides, columns, keys = [], dict[str, bool](), dict(apart.item_keys)
+        for reply in apart.replies:
+            sides.append(self.reply_format.read(side := apart.shared | {_REPLY: reply}))
+            found = self.reply_format.fields(side, sides[-1])
+            columns |= {name: True for name, used in found.columns.items() if used and name != _REPLY}
+            keys |= dict.fromkeys(found.message_keys)
+        return Replies(sides, apart.scores, fields=RowFields(columns, keys))
+
+    def _apart(self, row: dict[str, Any]) -> Apart:
+        apart = take_apart(row, self.layout)
+        if len(apart.replies) > MOST_REPLIES:
+            raise RowError(
+                f"the row has {len(apart.replies):,} replies, and the limit is {MOST_REPLIES:,}, since they are all "
+                "compared in one batch. Keep fewer, or spread them over several rows"
+            )
+        return apart
+
     def as_written(self, row: dict[str, Any]) -> Replies:
         """Reads every reply, in the row's order, and compares none. Raises `RowError` or `SetAside`."""
         if self.layout.get("chosen") == _ID_COLUMNS["chosen"]:
             return self._ids(row)
-        shared, replies, scores, item_keys = take_apart(lift_request(row), self.layout)
-        if not replies:
+        return self._sides(self._apart(lift_request(row)))
+
+    def _scored(self, row: dict[str, Any]) -> Replies:
+        """Reads the replies that have a score, in the row's order."""
+        apart = self._apart(row)
+        if not apart.replies:
             raise SetAside("there is no reply to train on")
-        if self.reply_format is None:
-            return Replies(_continuations([as_text(reply, "a reply") for reply in replies]), scores)
-        sides, columns, keys = [], dict[str, bool](), dict(item_keys)
-        for reply in replies:
-            sides.append(self.reply_format.read(side := shared | {_REPLY: reply}))
-            found = self.reply_format.fields(side, sides[-1])
-            columns |= {name: True for name, used in found.columns.items() if used and name != _REPLY}
-            keys |= dict.fromkeys(found.message_keys)
-        return Replies(sides, scores, fields=RowFields(columns, keys))
+        scores = self.ranking.scores(row, apart.scores, apart.order)
+        kept = {at: score for at, score in enumerate(scores.values) if score is not None}
+        if not kept:
+            raise SetAside(UNSCORED)
+        found = self._sides(
+            apart._replace(replies=[apart.replies[at] for at in kept], scores=list(kept.values()))
+        )
+        lists = self.layout.get("replies", ("",))[0]
+
+        def is_score(key: str) -> bool:
+            names = (column_key(key), f"{lists}.{column_key(key)}")
+            return any(is_within(path, names) for path in scores.paths)
+
+        fields = RowFields(
+            {**found.fields.columns, **{name: True for name in row if is_score(name)}},
+            dict.fromkeys((key, used or is_score(key)) for key, used in found.fields.message_keys),
+            None if scores.paths or apart.is_certain else apart.order,
+        )
+        notes = [_PARTLY_SCORED] if len(kept) < len(apart.replies) else []
+        return replace(found, fields=fields, notes=notes, corrections=scores.corrections)
 
     def read(self, row: dict[str, Any]) -> Replies:
         """Reads the replies from best to worst."""
-        found = self.as_written(row)
+        is_ids = self.layout.get("chosen") == _ID_COLUMNS["chosen"]
+        found = self._ids(row) if is_ids else self._scored(lift_request(row))
         if len(set(found.scores)) < 2:
-            raise SetAside("no reply is preferred to another")
+            raise SetAside(NO_PREFERENCE, found.corrections)
         order = sorted(range(len(found.sides)), key=lambda index: -found.scores[index])
         sides: Sequence[Record] = [found.sides[index] for index in order]
         if chats := [side for side in sides if isinstance(side, Chat)]:
@@ -143,17 +212,42 @@ class RankedFormat:
         # Data sets often repeat the chosen side as `messages`, for supervised training.
         chosen = [row.get(name) for name in self.layout.get("chosen", ())]
         used.update(name for name, value in row.items() if value in chosen)
-        return RowFields(column_uses(row, used), record.fields.message_keys)
+        return record.fields._replace(columns=column_uses(row, used))
 
 
-def _reply_format(columns: Columns, layout: Roles) -> CausalFormat | None:
+def _prompt_error(columns: Columns, sides: Columns) -> RowError:
+    """The error for replies whose prompt is in no column of a known name. It names the likeliest column."""
+    sizes = {
+        name: sum(
+            len(value)
+            for row in sides.rows
+            for _, value in leaves(row.get(name), "")
+            if isinstance(value, str)
+        )
+        for name in sides.names
+        if name != _REPLY and not is_harmless(name)
+    }
+    likeliest = max(sizes, key=sizes.__getitem__, default="")
+    advice = (
+        f"Name it, as in data.columns.prompt={likeliest}"
+        if sizes.get(likeliest)
+        else "Add one named `prompt`"
+    )
+    return RowError(f"the column for the prompt is missing: the file has {listing(columns.names)}. {advice}")
+
+
+def _first_parts(columns: Columns, layout: Roles) -> list[Apart]:
     parts = []
     for row in columns.rows:
         try:
             parts.append(take_apart(row, layout))
         except RowError:
             continue  # It is reported with its row's number once the rows are read.
-    if not (parts := [part for part in parts if part.replies]):
+    return [part for part in parts if part.replies]
+
+
+def _reply_format(columns: Columns, layout: Roles, parts: Sequence[Apart]) -> CausalFormat | None:
+    if not parts:
         return None
     rows = [Row(part.shared | {_REPLY: part.replies[0]}, 0, "row") for part in parts]
     taken = set(chain(*layout.values())) - {name for part in parts for name in part.shared}
@@ -167,35 +261,68 @@ def _reply_format(columns: Columns, layout: Roles) -> CausalFormat | None:
         if any(is_whole_chat(part.replies[0]) for part in parts):
             tools = {"tools": sides.find("tools", ())} if "tools" in given else {}
             return CausalFormat("chat", {"response": (_REPLY,), **tools})
+        chats = [
+            name for name in sides.names if name != _REPLY and is_chat(structured(sides.rows[0].get(name)))
+        ]
+        if len(chats) == 1 and not {"messages", "prompt"} & set(given):
+            return detect_format(Columns(rows, sides.given | {"messages": (chats[0],)}))
         texts = [part.replies for part in parts if all(isinstance(reply, str) for reply in part.replies)]
         holds_prompt = 2 * sum(" " in each[0][: shared_length(*each)].strip() for each in texts) > len(parts)
         has_others = any(name not in (_REPLY, "margin") and not is_harmless(name) for name in sides.names)
+        for role in given:
+            columns.find(role, ())  # Raises for a name that the file lacks.
         if given or not texts or (has_others and not holds_prompt):
-            raise
+            raise _prompt_error(columns, sides) from None
         return None
 
 
-def detect_ranked(columns: Columns, reads_margin: bool = False) -> RankedFormat | None:
-    """The format of a file whose rows compare replies, or None if they do not. Raises `RowError`."""
-    if any(lift_request(row) is not row for row in columns.rows):
-        columns = Columns([Row(lift_request(row), 0, "row") for row in columns.rows], columns.given)
+def detect_ranked(
+    columns: Columns, reads_margin: bool = False, rivals_in_columns: bool = False
+) -> RankedFormat | None:
+    """The format of a file whose rows compare replies, or None if they do not. Raises `RowError`.
+
+    Several columns in the role `response` are rival replies if the job ranks them, or with `rivals_in_columns`.
+    """
+    columns = lifted(columns)
     if {"chosen_ids", "rejected_ids"} <= set(columns.names) and not columns.given:
         present = {role: names for role, names in _ID_COLUMNS.items() if names[0] in columns.names}
         return RankedFormat("pair of token ids", present, None, reads_margin)
-    if (layout := find_layout(columns)) is None:
+    is_ranked = "score" in columns.given or "winner" in columns.given
+    if (layout := find_layout(columns, rivals_in_columns or is_ranked)) is None:
         return None
-    reply_format = _reply_format(columns, layout)
+    parts = _first_parts(columns, layout)
+    reply_format = _reply_format(columns, layout, parts)
+    ranking = find_ranking(columns, layout, max((len(part.replies) for part in parts), default=0))
     kind = "chats" if reply_format and reply_format.kind == "chat" else "continuations"
     return RankedFormat(
-        f"{'pair of' if 'chosen' in layout else 'ranked'} {kind}", layout, reply_format, reads_margin
+        f"{'pair of' if 'chosen' in layout else 'ranked'} {kind}", layout, reply_format, reads_margin, ranking
+    )
+
+
+def _would_misread(found: CausalFormat, columns: Columns) -> bool:
+    """Whether a supervised format takes a list of rival replies for one reply or for a chat, or overlooks it."""
+    for row in columns.rows:
+        replies = [row.get(name) for name in found.columns.get("response", ())]
+        if len(replies) == 1 and len(replies_in(replies[0])) > 1:
+            return True
+    if found.kind != "chat" or "response" in found.columns:
+        return False
+    chats = [messages_in(row.get(name)) or [] for row in columns.rows for name in found.columns["messages"]]
+    roles = {message["role"] for chat in chats for message in chat}
+    return not {"user", "assistant"} <= roles and "replies" in (
+        find_layout(columns.without(*ROLES), False) or ()
     )
 
 
 def detect_supervised(columns: Columns) -> CausalFormat:
     """`detect_format`, with an error that names `objective` for rows that only a preference objective can read."""
+    compared = RowError("these rows compare replies. To learn from that, set objective=dpo")
     try:
-        return detect_format(columns)
+        found = detect_format(columns)
     except RowError:
         if detect_ranked(columns):
-            raise RowError("these rows compare replies. To learn from that, set objective=dpo") from None
+            raise compared from None
         raise
+    if _would_misread(found, lifted(columns)) and detect_ranked(columns):
+        raise compared
+    return found

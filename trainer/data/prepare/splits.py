@@ -13,6 +13,7 @@ from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.data.fields import FieldUse, unused_field_notices
 from shardrun.trainer.data.prepare.bookmark import Bookmark
+from shardrun.trainer.data.prepare.idle_keys import idle_after_reading, idle_before_reading, refuse_idle_keys
 from shardrun.trainer.data.prepare.store import RowCount, SplitWriter, StoredSplit
 from shardrun.trainer.data.prepare.survey import HELD_OUT, KEPT, Survey, count
 from shardrun.trainer.data.prepare.workers import encode_rows
@@ -29,8 +30,10 @@ def prepare_data(job: Job, encoder: RowEncoder) -> PreparedData:
     surveys = {
         name: Survey(encoder, sources, name) for name in _SPLITS if (sources := getattr(job.data, name))
     }
+    refuse_idle_keys(job, list(idle_before_reading(job, list(surveys.values()))))
     folder = _prepared(job, encoder, surveys, None)
     found = json.loads((folder / "prepared.json").read_text())
+    refuse_idle_keys(job, found["idle_keys"])
     splits = {name: StoredSplit(folder / name) for name in found["splits"]}
     if job.eval.tracked and "eval" not in splits:
         raise UserError(
@@ -88,7 +91,11 @@ def _write(
         with activity(f"Reading data.{survey.purpose}"):
             survey.take(distinct_notices.setdefault)
     notices = list(distinct_notices)
+    idle_keys = []
     if "train" in surveys:
+        refuse_idle_keys(job, idle_keys := list(idle_after_reading(job, list(surveys.values()))))
+        if job.data.eval and job.data.eval_size not in ("auto", 0):
+            notices.append("data.eval takes the place of the hold-out that data.eval_size asks for.")
         surveys["train"].draw(job.data)
         label_names = encoder.label_names(surveys["train"].labels)
         notices += encoder.label_notices(label_names)
@@ -117,12 +124,15 @@ def _write(
     corrections: Counter[str] = Counter()
     for survey in surveys.values():
         corrections.update(survey.corrections)
-    fields = [use for survey in surveys.values() for source in survey.fields for use in source.uses.values()]
+    fields = [
+        use for survey in surveys.values() for each in survey.checkers for use in each.counter.uses.values()
+    ]
     notices += unused_field_notices(fields)
     found = {
         "splits": splits,
         "label_names": label_names,
         "notices": notices,
+        "idle_keys": idle_keys,
         "corrections": corrections,
         "fields": [asdict(use) for use in fields],
     }

@@ -12,12 +12,13 @@ import numpy as np
 
 from shardrun.trainer.config.data import Data, Source
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.data.columns import Columns, given_columns
-from shardrun.trainer.data.fields import FieldCounter
+from shardrun.trainer.data.columns import Columns, given_columns, ignored_fields
 from shardrun.trainer.data.prepare.hold_out import held_out_count, shuffled, stratified
+from shardrun.trainer.data.prepare.row_checks import SourceChecker, check_roles_are_read
+from shardrun.trainer.data.prepare.split_column import Division, count_splits, divide, split_column
 from shardrun.trainer.data.prepare.store import Place, RowCount, SplitSummary
 from shardrun.trainer.data.prepare.workers import PendingRow
-from shardrun.trainer.data.readers.rows import Reading, RowError, SetAside, keyed
+from shardrun.trainer.data.readers.rows import Reading, Row, RowError, SetAside
 from shardrun.trainer.data.readers.sources import Part, find_parts
 from shardrun.trainer.data.row_encoder import FIRST_ROWS, RowEncoder, RowFormat
 from shardrun.trainer.run.progress import report
@@ -62,8 +63,12 @@ class Survey:
     """For each row: `UNUSED`, `KEPT` or `HELD_OUT`."""
     labels: Counter[str] = field(default_factory=Counter)
     set_aside: dict[str, RowCount] = field(default_factory=dict)
-    fields: list[FieldCounter] = field(init=False)
-    """What became of the fields of each source's usable rows."""
+    checkers: list[SourceChecker] = field(init=False)
+    """For each source, what became of the fields of its usable rows."""
+    divisions: dict[int, Division | None] = field(default_factory=dict)
+    """For each source that has a column of splits: the rows that it takes, or None for all."""
+    _divided: set[int] = field(default_factory=set)
+    """The indexes in `parts` of the files that have that column."""
     corrections: Counter[str] = field(default_factory=Counter)
     """The training rows that each correction changed, in either pass, as in `PreparedData.corrections`."""
     _label_sets: dict[tuple[str, ...], int] = field(default_factory=dict)
@@ -74,7 +79,10 @@ class Survey:
         encoding = self.encoder.job.data.encoding
         found = [find_parts(source, self.purpose, encoding) for source in self.sources]
         self.parts = [(index, part) for index, parts in enumerate(found) for part in parts]
-        self.fields = [FieldCounter(self.purpose, name) for name in source_names(self.sources)]
+        self.checkers = [
+            SourceChecker(self.encoder, source, self.purpose, name)
+            for source, name in zip(self.sources, source_names(self.sources), strict=True)
+        ]
 
     def identity(self) -> list[object]:
         """What identifies the sources and their contents in the cache key."""
@@ -91,11 +99,12 @@ class Survey:
             before = len(self.fates)
             self._check(index, part, notify)
             usable[source] += self.fates.count(KEPT, before)
-            if len(self.fates) == before:
+            if len(self.fates) == before and index not in self._divided:
                 if sum(other == source for other, _ in self.parts) == 1:
                     raise UserError(f"{part.name} is empty: it has no rows. Add some, or give another file.")
                 notify(f"{part.name} is empty.")
         for index, given in enumerate(self.sources):
+            self.checkers[index].finish()
             if not usable[index]:
                 reasons = "; ".join(
                     f"{reason} ({counted.first})" for reason, counted in self.set_aside.items()
@@ -105,25 +114,54 @@ class Survey:
                     "Check the data, and data.columns."
                 )
 
+    def _divide(
+        self, source: int, part: Part, column: str, is_given: bool, notify: Callable[[str], None]
+    ) -> None:
+        """Reads the whole source for the names of its splits, since a file is often sorted by them."""
+        parts = [each for own, each in self.parts if own == source]
+        counts = count_splits(
+            (row.values for each in parts for row in each.rows(self._reading(each))), column
+        )
+        self.divisions[source] = division = divide(part, self.purpose, column, counts, is_given)
+        if division and division.left_out:
+            notify(f"{part.source.path}: {division.notice(self.purpose)}")
+            self.corrections["split-column"] += division.left_out if self.purpose == "train" else 0
+
+    def _taken(self, index: int, rows: Iterator[Row]) -> Iterator[Row]:
+        """The rows of a file that belong to this split."""
+        division = self.divisions.get(self.parts[index][0]) if index in self._divided else None
+        return (row for row in rows if division.takes(row.values)) if division else rows
+
     def _check(self, index: int, part: Part, notify: Callable[[str], None]) -> None:
         rows = part.rows(replace(self._reading(part), notify=notify))
-        first = list(islice(rows, FIRST_ROWS))
-        if not first:
+        if not (first := list(islice(rows, FIRST_ROWS))):
             return
-        row, name, counter = first[0], part.name, self.fields[self.parts[index][0]]
+        row, name, source = first[0], part.name, self.parts[index][0]
+        given, ignored = given_columns(self.encoder.job, part.source), ignored_fields(self.encoder.job)
         try:
-            row_format = self.encoder.row_format(Columns(first, given_columns(self.encoder.job, part.source)))
-            self.formats[index] = row_format
+            columns = Columns(first, given, ignored)
+            if split := split_column(columns):
+                if source not in self.divisions:
+                    self._divide(source, part, split, bool(columns.split), notify)
+                self._divided.add(index)
+                rows = self._taken(index, chain(first, rows))
+                if not (first := list(islice(rows, FIRST_ROWS))):
+                    return
+                row, columns = first[0], Columns(first, given, ignored)
+            self.formats[index] = row_format = self.encoder.row_format(columns)
+            check_roles_are_read(columns, row_format)
             if row_format.notice:
                 notify(f"{part.source.path}: {row_format.notice}")
+            divided_by = split if self.divisions.get(source) else None
             for row in chain(first, rows):
-                values, origin = keyed(row.values), f"{name}, {row.unit} {row.number}"
+                origin = f"{name}, {row.unit} {row.number}"
                 if len(self.fates) % _REPORTED_ROWS == 0:
                     report(f"{len(self.fates):,} rows")
                 try:
-                    record = row_format.read(values)
+                    record = self.checkers[source].read(
+                        row.values, row_format, columns.mask, divided_by, origin
+                    )
                     self._count_labels(self.encoder.labels_of(record))
-                    counter.add(row.values, row_format.fields(values, record), origin)
                     self.fates.append(KEPT)
                 except SetAside as reason:
                     count(self.set_aside, str(reason), origin)
@@ -170,7 +208,7 @@ class Survey:
         row = -1
         for index, (source, part) in enumerate(self.parts):
             name = part.name
-            for values, number, unit in part.rows(self._reading(part)):
+            for values, number, unit in self._taken(index, part.rows(self._reading(part))):
                 row += 1
                 if row < len(self.fates) and (fate := self.fates[row]):
                     place = Place(source, row, index, unit == "line", number)

@@ -15,9 +15,12 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.data.columns import ignored_fields
+from shardrun.trainer.data.field_paths import without_fields
 from shardrun.trainer.data.prepare.store import Block, Place, pack
-from shardrun.trainer.data.readers.rows import RowError, SetAside, keyed
+from shardrun.trainer.data.readers.rows import RowError, SetAside, ShortFloat, keyed
 from shardrun.trainer.data.row_encoder import Encoded, EncodedRow, RowEncoder, RowFormat
+from shardrun.trainer.data.row_sizes import characters
 from shardrun.trainer.data.tokenizer import Tokenizer
 
 _CHUNK_ROWS = 512
@@ -82,11 +85,12 @@ def _correction_events(item: PendingRow, names: Iterable[str]) -> list[RowEvent]
 
 def _encode_chunk(encoder: RowEncoder, label_ids: Mapping[str, int], items: list[PendingRow]) -> EncodedChunk:
     examples: dict[str, list[tuple[Encoded, Place, bytes]]] = {}
-    events = []
+    events, ignored = [], ignored_fields(encoder.job)
     for item in items:
         scored = item.split != "train"
         try:
-            row = encoder.encode(item.row_format.read(keyed(item.values)), label_ids, scored)
+            visible, _ = without_fields(keyed(item.values), ignored)
+            row = encoder.encode(item.row_format.read(visible), label_ids, scored)
         except SetAside as reason:
             events.append(RowEvent(item.split, "set_aside", str(reason), item.origin))
             events += _correction_events(item, reason.corrections)
@@ -97,6 +101,10 @@ def _encode_chunk(encoder: RowEncoder, label_ids: Mapping[str, int], items: list
         notes = [*row.notes, *_unknown_notes(row, encoder.tokenizer)]
         events += [RowEvent(item.split, "notes", note, item.origin) for note in notes]
         events += _correction_events(item, row.corrections)
+        if any(
+            isinstance(visible.get(name), ShortFloat) for name in chain(*item.row_format.columns.values())
+        ):
+            events += _correction_events(item, ["short-floats"])
         for position, example in enumerate(row.examples):
             if encoder.keeps_rows and not (row.one_group and position):
                 example = replace(example, columns={**example.columns, "row": item.values})
@@ -112,20 +120,12 @@ def _encode_chunk(encoder: RowEncoder, label_ids: Mapping[str, int], items: list
     return EncodedChunk(len(items), blocks, events)
 
 
-def _size(value: Any) -> int:
-    if isinstance(value, dict):
-        return sum(map(_size, value.values()))
-    if isinstance(value, list):
-        return sum(map(_size, value)) if value and not isinstance(value[0], int) else 4 * len(value)
-    return len(value) if isinstance(value, str) else 4
-
-
 def _chunks(items: Iterable[PendingRow]) -> Iterator[list[PendingRow]]:
     chunk: list[PendingRow] = []
     size = 0
     for item in items:
         chunk.append(item)
-        size += _size(item.values)
+        size += characters(item.values)
         if len(chunk) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
             yield chunk
             chunk, size = [], 0

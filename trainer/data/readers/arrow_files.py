@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.packages import require_package
-from shardrun.trainer.data.readers.rows import Row, listing
+from shardrun.trainer.data.readers.rows import Row, ShortFloat, listing
 
 _BATCH_ROWS = 256
 
@@ -33,11 +35,26 @@ def _plain(value: Any, feature: Any) -> Any:
     return value
 
 
+def _with_short_floats(batch: Any) -> list[dict[str, Any]]:
+    """A batch's rows. A 32-bit float keeps its value, and is spelled with the fewest digits that give it."""
+    import pyarrow as pa
+
+    rows = batch.to_pylist()
+    for name in (field.name for field in batch.schema if pa.types.is_float32(field.type)):
+        for row in rows:
+            if (value := row[name]) is not None and (text := repr(float(str(np.float32(value))))) != repr(
+                value
+            ):
+                row[name] = ShortFloat(value)
+                row[name].text = text
+    return rows
+
+
 def _rows(batches: Iterable[Any], features: dict[str, Any]) -> Iterator[Row]:
     number = 0
     for batch in batches:
         for start in range(0, batch.num_rows, _BATCH_ROWS):
-            for values in batch.slice(start, _BATCH_ROWS).to_pylist():
+            for values in _with_short_floats(batch.slice(start, _BATCH_ROWS)):
                 number += 1
                 yield Row(
                     {key: _plain(item, features.get(key)) for key, item in values.items()}, number, "row"

@@ -8,7 +8,7 @@ from typing import IO, Any, NoReturn
 
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.yaml_text import MAX_NESTING
-from shardrun.trainer.data.fields import is_filled, is_harmless
+from shardrun.trainer.data.fields import is_harmless
 from shardrun.trainer.data.readers.chat_keys import is_chat
 from shardrun.trainer.data.readers.rows import (
     MAX_ROW_CHARACTERS,
@@ -19,6 +19,7 @@ from shardrun.trainer.data.readers.rows import (
     WrittenNumber,
     cell,
     column_key,
+    is_filled,
     keyed,
     listing,
 )

@@ -19,6 +19,10 @@ TOO_LARGE = (
 )
 
 
+PlainText = Literal["passages", "table", "conll"]
+"""What a `.txt` file may hold."""
+
+
 class Row(NamedTuple):
     """One record of a file, with its place there."""
 
@@ -34,7 +38,7 @@ class Reading:
 
     known_columns: frozenset[str] = frozenset()
     """The column names that the task looks for, which tell a table's header from a title above it."""
-    plain_text: Literal["passages", "table", "conll"] = "table"
+    plain_text: PlainText = "table"
     """What a `.txt` file holds."""
     passage_characters: int = 24_576
     """The most characters in one passage of a plain text file, trailing spaces aside."""
@@ -65,6 +69,10 @@ class WrittenNumber(float):
     text: str
 
 
+class ShortFloat(WrittenNumber):
+    """A 32-bit float, whose spelling is `0.1` where Python's would be `0.10000000149011612`."""
+
+
 @lru_cache(maxsize=4096)
 def column_key(name: Hashable) -> str:
     """Normalizes a column's name, so that `Input IDs ` and `input_ids` are the same."""
@@ -77,6 +85,13 @@ def keyed(values: Mapping[str, Any]) -> dict[str, Any]:
     if len(row) < len(values):
         row |= {name: value for name, value in values.items() if name in row}
     return row
+
+
+def is_filled(value: Any) -> bool:
+    """Whether a field holds anything that could be lost. `0` and `false` do."""
+    if isinstance(value, str):
+        return bool(value) and not value.isspace()
+    return bool(value) if isinstance(value, list | dict) else value is not None and value == value
 
 
 def cell(row: Mapping[str, Any], column: str) -> Any:

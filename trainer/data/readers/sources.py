@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shardrun.trainer.config.data import Source
+from shardrun.trainer.config.decoding import print_once
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.readers.arrow_files import choose_split, read_arrow, read_hub
 from shardrun.trainer.data.readers.conll import read_conll
@@ -26,6 +27,14 @@ _SPLIT_NAMES = {
     "eval": ("validation", "valid", "val", "dev", "eval", "test", "test_sft"),
     "test": ("test", "test_sft"),
 }
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(
+        ("validation", "validate", "valid", "val", "dev", "development", "eval", "evaluation"), "eval"
+    ),
+    **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
+}
+_SPLIT_NAME = re.compile(rf"(?:[a-z]+[_.-])?({'|'.join(_SPLIT_WORDS)})(?:[_.-][a-z0-9]+|\d|[ab]| set)?")
 _FORMATS = {
     **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
     **dict.fromkeys(("csv", "tsv", "tab"), "table"),
@@ -36,6 +45,12 @@ _FORMATS = {
 }
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_infos?\.json|[._~].*", re.IGNORECASE)
 _HUB_RECHECK_SECONDS = 3600
+
+
+def split_kind(name: str) -> str | None:
+    """Whether a name such as `dev` or `test_sft` is that of a train, an eval or a test split. None for any other."""
+    found = _SPLIT_NAME.fullmatch(name.strip().casefold()) if len(name) < 40 else None
+    return _SPLIT_WORDS[found[1]] if found else None
 
 
 def _suffix(path: Path) -> str:
@@ -56,6 +71,16 @@ class Part:
     @property
     def name(self) -> str:
         return str(self.path or self.source.path)
+
+    @property
+    def form(self) -> str | None:
+        """The kind of file that its name shows, such as `json` or `table`, or `hub`. None if it shows none."""
+        return _FORMATS.get(_suffix(self.path)) if self.path else "hub"
+
+    @property
+    def is_chosen_split(self) -> bool:
+        """Whether the source's `split` picks this part, or its sheet, from among others."""
+        return self.form in ("hub", "workbook") or Path(self.source.path).is_dir()
 
     def identity(self) -> list[Any]:
         """This part's entry in the cache key, which changes whenever its rows may have."""
@@ -175,7 +200,9 @@ def _hub_commit(source: Source) -> str | None:
 
     try:
         commit = HfApi().dataset_info(source.path, revision=source.revision, timeout=10).sha
-    except Exception:  # Offline or refused: `datasets` may still have a copy, and otherwise says why not.
+    except Exception as error:  # Its HTTP client, and so the types of its errors, differ between releases.
+        # `datasets` may still have a copy, and otherwise says why not.
+        print_once(f"The Hub did not say whether {source.path} has changed ({type(error).__name__}).")
         return known["commit"] if known else source.revision
     remember(key, {"commit": commit, "time": time.time()})
     return commit

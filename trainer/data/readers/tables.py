@@ -26,6 +26,8 @@ _HEADER_WITHIN_ROWS = 50
 _LONGEST_NAME = 60
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _RULE = re.compile(r"[-=]{3,}")
+# The bars of a special token such as `<|im_end|>` separate nothing.
+_TOKEN_BARS = re.compile(r"<\|([^\s|<>]+)\|?>")
 
 Cells = tuple[int, Sequence[Any]]
 """A row's number and its cells."""
@@ -159,7 +161,7 @@ def _parse(lines: Iterable[str], path: Path, **dialect: Any) -> Iterator[Cells]:
 
 def _sniff(path: Path, encoding: str, reading: Reading, usual: str) -> tuple[dict[str, Any], _Header]:
     with open_text(path, encoding) as stream:
-        start = stream.read(2**17)
+        start = _TOKEN_BARS.sub(r"<\1>", stream.read(2**17))
     declared = _SEPARATOR_LINE.fullmatch(start.partition("\n")[0])
     candidates = []
     for delimiter in declared[1] if declared else dict.fromkeys(usual + ",;\t|"):

@@ -31,8 +31,8 @@ class _Contents(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         try:
             return self._stream.readinto(buffer)
-        except Exception as error:
-            raise OSError(str(error)) from error
+        except Exception as error:  # From a decompressor, whose types are not documented.
+            raise OSError(str(error) or type(error).__name__) from error
 
 
 @contextmanager

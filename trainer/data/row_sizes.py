@@ -1,0 +1,38 @@
+"""Limits on how much text one row may ask to have tokenized, which are checked before any is.
+
+A tokenizer needs over a hundred bytes for each character of a text, and aborts the process when they are not there.
+"""
+
+from typing import Any
+
+from shardrun.trainer.data.readers.rows import RowError
+
+MOST_CHARACTERS = 2**22
+"""In one text that is tokenized at once."""
+_CHARACTERS_PER_TOKEN = 8
+# Each reply of a row is tokenized with the whole prompt.
+_TEXTS_PER_ROW = 4
+
+
+def characters(value: Any) -> int:
+    """The length of all the texts in some nested lists, tuples and dicts. Any other value counts as a short word."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, list | tuple):
+        return sum(map(characters, value)) if value and not isinstance(value[0], int) else 4 * len(value)
+    return sum(map(characters, value.values())) if isinstance(value, dict) else 4
+
+
+def check_sizes(sizes: list[int], max_length: int) -> None:
+    """Raises `RowError` if a row's sequences, which have so many characters, are too much to tokenize."""
+    most = max(MOST_CHARACTERS, _CHARACTERS_PER_TOKEN * max_length)
+    if max(sizes, default=0) > most:
+        raise RowError(
+            f"the row has {max(sizes):,} characters in one example, and the limit is {most:,}, which is far more "
+            f"than the {max_length:,} tokens that can be trained. Shorten the row, or remove it"
+        )
+    if sum(sizes) > _TEXTS_PER_ROW * most:
+        raise RowError(
+            f"the row's {len(sizes):,} replies, each with the prompt, have {sum(sizes):,} characters, and the limit "
+            f"is {_TEXTS_PER_ROW * most:,}. Shorten the prompt, keep fewer replies, or remove the row"
+        )
