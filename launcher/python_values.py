@@ -14,12 +14,13 @@ from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job_file import JobSource, Overrides, parsed_overrides
 from shardrun.trainer.config.yaml_text import read_mapping
+from shardrun.trainer.data.readers.chat_keys import is_chat
 from shardrun.trainer.run.checksums import file_checksum
 from shardrun.trainer.run.disk import writing_to
 from shardrun.trainer.run.files import discard, draft_path
 
 Rows = Any
-"""A path or a Hub id, a `datasets.Dataset`, a pandas DataFrame, or a list of dicts."""
+"""A path or a Hub id, a `datasets.Dataset`, a pandas DataFrame or Series, or a list of dicts or of chats."""
 
 _SPLITS = ("data.train", "data.eval", "data.test")
 _FIND_MODULE = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
@@ -34,14 +35,28 @@ def is_table(value: Any) -> bool:
     return _is_a(value, "datasets", "Dataset") or _is_a(value, "pandas", "DataFrame")
 
 
+def _is_chat(value: Any) -> bool:
+    """Whether it is a list or an array of dicts, as the messages of one chat are."""
+    is_list = isinstance(value, list | tuple) or _is_a(value, "numpy", "ndarray")
+    return is_list and len(value) > 0 and isinstance(value[0], Mapping)
+
+
 def _is_rows(value: Any) -> bool:
     """Whether it is a list of rows, and not one of sources such as `{"path": ..., "weight": 2}`."""
-    if not isinstance(value, list | tuple) or not value or not isinstance(value[0], Mapping):
-        return False
+    if not isinstance(value, list | tuple) or not value:
+        return _is_a(value, "pandas", "Series")
+    if not isinstance(value[0], Mapping):
+        return _is_chat(value[0]) and is_chat(list(value[0]))
     return not ("path" in value[0] and value[0].keys() <= Source.model_fields.keys())
 
 
+def _is_short_float(dtype: Any) -> bool:
+    return str(dtype).lower() in ("float16", "float32")
+
+
 def _as_json(value: Any) -> Any:
+    if _is_short_float(getattr(value, "dtype", None)):  # 0.1, and not 0.10000000149011612.
+        return value.astype(str).astype(float).tolist()
     for method in ("tolist", "isoformat"):  # Arrays and NumPy's scalars; dates.
         if hasattr(value, method):
             return getattr(value, method)()
@@ -52,6 +67,7 @@ def _write_rows(rows: Iterable[Any], file: Path) -> None:
     with file.open("w", encoding="utf-8") as lines:
         for number, row in enumerate(rows, 1):
             try:
+                row = {"messages": row} if _is_chat(row) else row
                 if not isinstance(row, Mapping):
                     raise TypeError(f"it is a {type(row).__name__}")
                 print(json.dumps(dict(row), default=_as_json), file=lines)
@@ -69,7 +85,29 @@ def _frame_rows(frame: Any) -> Iterable[dict[str, Any]]:
         raise UserError(
             f"The DataFrame has two columns named {frame.columns[frame.columns.duplicated()][0]!r}."
         )
-    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+    columns = [_column_values(column) for _, column in frame.items()]
+    return (dict(zip(frame.columns, values, strict=True)) for values in zip(*columns, strict=True))
+
+
+def _column_values(column: Any) -> list[Any]:
+    """A Series' values as they were before pandas stored them, with None for what is missing."""
+    values = column.astype(object).where(column.notna(), None).tolist()
+    if column.dtype.kind != "f":
+        return values
+    if _is_short_float(column.dtype):
+        short = column.to_numpy(str(column.dtype).lower(), na_value=0)
+        values = [value and number for value, number in zip(values, _as_json(short), strict=True)]
+    # pandas turns a column of whole numbers into floats as soon as one is missing.
+    if None in values and all(value is None or value.is_integer() for value in values):
+        return [None if value is None else int(value) for value in values]
+    return values
+
+
+def _plain_rows(rows: Rows) -> Iterable[Any]:
+    if not _is_a(rows, "pandas", "Series"):
+        return _frame_rows(rows) if is_table(rows) else rows
+    values = _column_values(rows)
+    return (each if isinstance(each, Mapping) or _is_chat(each) else {"text": each} for each in values)
 
 
 def store_rows(rows: Rows, folder: Path) -> Path:
@@ -84,7 +122,7 @@ def store_rows(rows: Rows, folder: Path) -> Path:
             if is_dataset:  # Parquet keeps the names of its classes.
                 rows.to_parquet(draft)
             else:
-                _write_rows(_frame_rows(rows) if is_table(rows) else rows, draft)
+                _write_rows(_plain_rows(rows), draft)
             return draft.replace(
                 folder / f"rows-{file_checksum(draft)[:16]}.{'parquet' if is_dataset else 'jsonl'}"
             )
@@ -129,6 +167,8 @@ def plain_value(value: Any, key: str, folder: Path) -> Any:
             f"{key} cannot be a {type(value).__name__}. Give one Dataset for each of data.train, data.eval and "
             "data.test."
         )
+    if _is_a(value, "pandas", "Series"):
+        value = _column_values(value)
     if isinstance(value, Mapping):
         return {
             name: plain_value(inner, f"{key}.{name}".lstrip("."), folder) for name, inner in value.items()
