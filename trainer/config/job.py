@@ -231,7 +231,7 @@ class Execution(Section):
     attention: Literal[Auto, Attention] = "auto"
     """The attention kernel."""
     kernels: Literal[Auto, Kernels] = "auto"
-    """`fused`: LoRA in one function and, on a GPU, Liger's kernels. `plain`: the model's and PEFT's own code."""
+    """`fused`: LoRA in one function and, on a GPU, Liger's kernels. `plain`: the model's own code, and LoRA in steps."""
     gradient_checkpointing: Annotated[
         Literal["auto", "selective"] | bool, expect("auto, selective, true or false")
     ] = "auto"

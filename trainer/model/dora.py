@@ -12,6 +12,11 @@ import torch
 from torch import Tensor
 
 
+def int8_scales(layer: Any) -> Tensor:
+    """The scale of each row of an 8-bit layer. Its first forward pass moves them from the weight to the layer."""
+    return layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB
+
+
 def base_matrix(layer: Any) -> Tensor:
     """The (outputs, inputs) matrix of a linear layer, dequantized if it is one of bitsandbytes'."""
     if (state := getattr(layer, "quant_state", None)) is not None:
@@ -21,9 +26,7 @@ def base_matrix(layer: Any) -> Tensor:
     if layer.weight.dtype == torch.int8:
         from bitsandbytes.functional import int8_vectorwise_dequant
 
-        # The first forward pass moves the rows' scales from the weight to the layer.
-        scales = layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB
-        return int8_vectorwise_dequant(layer.weight.data, scales)
+        return int8_vectorwise_dequant(layer.weight.data, int8_scales(layer))
     return layer.weight.data
 
 

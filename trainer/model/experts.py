@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardrun.trainer.batching.packing import copy_rows
-from shardrun.trainer.model.grouped_product import ALIGNMENT, Groups, StackProduct
+from shardrun.trainer.model.frozen_sum import compute_dtype
+from shardrun.trainer.model.grouped_product import ALIGNMENT, Groups, LowRank, StackProduct
 from shardrun.trainer.model.mixtures import experts_per_token, stacked_experts, stacks_of
 from shardrun.trainer.model.quantized_stack import BLOCK, QuantizedStack
 
@@ -67,7 +68,7 @@ class Experts(nn.Module):
             packed, self.quantized[name] = QuantizedStack.of(self.get_parameter(name).data, kind, storage)
             self.register_parameter(name, nn.Parameter(packed, requires_grad=False))
 
-    def _low_rank(self, rows: Tensor, adapter: StackAdapter, groups: Groups) -> Tensor:
+    def _low_rank(self, rows: Tensor, adapter: StackAdapter, groups: Groups) -> LowRank:
         first = adapter.a.view(self.count, -1, adapter.a.shape[1])  # (experts, rank, inputs)
         second = adapter.b.view(len(adapter.b), -1, self.count).permute(2, 1, 0)  # (experts, rank, outputs)
         if self._is_dense:  # PEFT takes these stacks' inputs for their outputs.
@@ -78,9 +79,7 @@ class Experts(nn.Module):
             functional.pad(each.to(rows.dtype), padding).contiguous()
             for each in (first, second * adapter.scale)
         )
-        return StackProduct.apply(
-            StackProduct.apply(rows, first, None, groups, True), second, None, groups, False
-        )
+        return StackProduct.apply(rows, first, None, groups, True), second
 
     def _through(
         self, rows: Tensor, chosen: Tensor, copies: int, adapters: Mapping[str, StackAdapter]
@@ -91,9 +90,10 @@ class Experts(nn.Module):
         groups, rows = Groups(counts, self.grouped), copy_rows(rows, order // copies)
         for name in self.stack_names:
             stack, bias = getattr(self, name), getattr(self, f"{name}_bias", None)
-            result = StackProduct.apply(rows, stack, self.quantized.get(name), groups, not self._inputs_first)
-            if name in adapters:
-                result = result + self._low_rank(rows, adapters[name], groups)
+            low_rank = self._low_rank(rows, adapters[name], groups) if name in adapters else ()
+            result = StackProduct.apply(
+                rows, stack, self.quantized.get(name), groups, not self._inputs_first, *low_rank
+            )
             if bias is not None:
                 result = result + copy_rows(bias, experts).to(result.dtype)
             rows = self._gate(result).to(result.dtype) if name == self.stack_names[0] else result
@@ -104,7 +104,7 @@ class Experts(nn.Module):
         adapters: Mapping[str, StackAdapter] = {},
     ) -> Tensor:  # fmt: skip
         device, width = hidden_states.device.type, hidden_states.shape[-1]
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden_states.dtype
+        dtype = compute_dtype(hidden_states)
         rows = hidden_states.reshape(-1, width).to(dtype)
         if (
             top_k_index is None

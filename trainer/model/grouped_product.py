@@ -1,5 +1,6 @@
 """Multiplies each token by its own expert's matrix. The tokens are the rows of one tensor, sorted by expert."""
 
+from collections.abc import Iterator
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any
@@ -12,6 +13,12 @@ from shardrun.trainer.model.quantized_stack import QuantizedStack
 
 ALIGNMENT = 16
 """The bytes that a grouped product needs each matrix's address and strides to be a multiple of."""
+# Joining an adapter to its stack copies the stack, which pays only with about this many rows for each expert.
+_FEWEST_ROWS_TO_JOIN = 16
+_JOINED_AT_ONCE = 2**26
+
+LowRank = tuple[Tensor, Tensor]
+"""An adapter's term, as its two factors: (rows, rank), and (experts, rank, outputs)."""
 
 
 @cache
@@ -40,6 +47,8 @@ class Groups:
         """(experts,): each one's number of rows."""
         self._ends = counts.cumsum(0, dtype=torch.int32)
         self._grouped = grouped and _has_grouped_product(counts.device)
+        self.joins = self._grouped and counts.device.type != "cpu"
+        """Whether `product_onto` avoids the loop over the experts, whose launches are slow on a GPU."""
 
     @cached_property
     def bounds(self) -> list[int]:
@@ -53,10 +62,38 @@ class Groups:
             ends = self._ends[first:last] - (self.bounds[first] if first else 0)
             return functional.grouped_mm(rows, matrices, offs=ends)
         result = rows.new_empty(len(rows), matrices.shape[-1])
-        bounds = [bound - self.bounds[first] for bound in self.bounds[first : last + 1]]
-        for matrix, (start, end) in zip(matrices, pairwise(bounds), strict=True):
+        for expert, own in self._rows_by_expert(first, last):
+            torch.mm(rows[own], matrices[expert], out=result[own])
+        return result
+
+    def _rows_by_expert(self, first: int, last: int, step: int = 1) -> Iterator[tuple[int, slice]]:
+        """Each `step` experts that have rows, and those rows. Both are counted from the expert `first`."""
+        offset = self.bounds[first]
+        for expert in range(first, last, step):
+            start, end = self.bounds[expert], self.bounds[min(expert + step, last)]
             if start < end:
-                torch.mm(rows[start:end], matrix, out=result[start:end])
+                yield expert - first, slice(start - offset, end - offset)
+
+    def product_onto(self, rows: Tensor, matrices: Tensor, low_rank: LowRank, first: int = 0) -> Tensor:
+        """`product`, plus that of an adapter's factors. In 16 bits the sum is rounded once: see `frozen_sum`.
+
+        A grouped matmul cannot accumulate onto a result. So either each expert's own matmul does, or the factors are
+        joined to the rows and the matrices, which makes one matmul of both.
+        """
+        narrow, second = low_rank
+        last = first + len(matrices)
+        if rows.dtype == torch.float32:
+            return self.product(rows, matrices, first).add_(self.product(narrow, second, first))
+        if not self.joins or len(rows) < _FEWEST_ROWS_TO_JOIN * len(matrices):
+            result = self.product(narrow, second, first)
+            for expert, own in self._rows_by_expert(first, last):
+                result[own].addmm_(rows[own], matrices[expert])
+            return result
+        result = rows.new_empty(len(rows), matrices.shape[-1])
+        few = max(1, _JOINED_AT_ONCE // matrices[0].numel())
+        for expert, own in self._rows_by_expert(first, last, few):
+            joined = torch.cat([matrices[expert : expert + few].mT, second[expert : expert + few].mT], dim=2)
+            result[own] = self.product(torch.cat([rows[own], narrow[own]], dim=1), joined.mT, first + expert)
         return result
 
     def outer_product(self, left: Tensor, right: Tensor) -> Tensor:
@@ -69,16 +106,24 @@ class Groups:
 
 
 def _times(
-    rows: Tensor, stack: Tensor, quantized: QuantizedStack | None, groups: Groups, flip: bool
-) -> Tensor:
-    """Each row times its expert's matrix or, with `flip`, that matrix's transpose."""
+    rows: Tensor, stack: Tensor, quantized: QuantizedStack | None, groups: Groups, flip: bool,
+    low_rank: LowRank | None = None,
+) -> Tensor:  # fmt: skip
+    """Each row times its expert's matrix or, with `flip`, that matrix's transpose, plus any adapter's term."""
+
+    def multiply(part: slice, matrices: Tensor, first: int) -> Tensor:
+        matrices = matrices.mT if flip else matrices
+        if low_rank is None:
+            return groups.product(rows[part], matrices, first)
+        factors = low_rank[0][part], low_rank[1][first : first + len(matrices)]
+        return groups.product_onto(rows[part], matrices, factors, first)
+
     if quantized is None:
-        matrices = stack.to(rows.dtype)
-        return groups.product(rows, matrices.mT if flip else matrices)
+        return multiply(slice(None), stack.to(rows.dtype), 0)
     result = rows.new_empty(len(rows), quantized.shape[1 if flip else 2])
     for first, matrices in quantized.parts(stack, rows.dtype, groups.bounds):
         part = slice(groups.bounds[first], groups.bounds[first + len(matrices)])
-        result[part] = groups.product(rows[part], matrices.mT if flip else matrices, first)
+        result[part] = multiply(part, matrices, first)
     return result
 
 
@@ -86,25 +131,31 @@ class StackProduct(torch.autograd.Function):
     """(rows, inputs) times a stack gives (rows, outputs), in the rows' dtype.
 
     The stack is (experts, inputs, outputs) or, with `flip`, (experts, outputs, inputs). If it is `quantized`, it
-    holds packed bits, and is dequantized again in the backward pass.
+    holds packed bits, and is dequantized again in the backward pass. `narrow` and `second` are an adapter's
+    `LowRank` term, which is added.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, stack: Tensor, quantized: QuantizedStack | None, groups: Groups, flip: bool
-    ) -> Tensor:
+        ctx: Any, rows: Tensor, stack: Tensor, quantized: QuantizedStack | None, groups: Groups, flip: bool,
+        narrow: Tensor | None = None, second: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         rows = rows.contiguous()
         # Save the parameter itself, not a view or a cast: sharding frees it and gathers it again.
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, stack)
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, stack, narrow, second)
         ctx.settings = quantized, groups, flip
-        return _times(rows, stack, quantized, groups, flip)
+        low_rank = None if narrow is None or second is None else (narrow, second)
+        return _times(rows, stack, quantized, groups, flip, low_rank)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, stack), (quantized, groups, flip) = ctx.saved_tensors, ctx.settings
+        (rows, stack, narrow, second), (quantized, groups, flip) = ctx.saved_tensors, ctx.settings
         gradient, to_rows, to_stack = gradient.contiguous(), None, None
         if ctx.needs_input_grad[0]:
             to_rows = _times(gradient, stack, quantized, groups, not flip)
         if ctx.needs_input_grad[1]:
             to_stack = groups.outer_product(gradient, rows) if flip else groups.outer_product(rows, gradient)
-        return to_rows, to_stack, None, None, None
+        if narrow is None:
+            return to_rows, to_stack, None, None, None, None, None
+        to_narrow, to_second = groups.product(gradient, second.mT), groups.outer_product(narrow, gradient)
+        return to_rows, to_stack, None, None, None, to_narrow, to_second

@@ -101,7 +101,7 @@ def add_adapter(model: Any, spec: ModelSpec, token_ids: Sequence[int], new_modul
             f"DoRA cannot adapt the Conv1D layers of {spec.files.name} once they are quantized. "
             "Remove lora.variant or model.quantization."
         )
-    config._register_custom_module({nn.Linear: FusedLinear})
+    config._register_custom_module({nn.Linear: FusedLinear, Conv1D: FusedLinear})
     targets = config.target_modules
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # PEFT announces each default that it corrects.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardrun.trainer.model.forward.head_chunks import loss_chunk_labels
+from shardrun.trainer.model.frozen_sum import compute_dtype
 from shardrun.trainer.model.products import product
 
 CrossEntropyKernel = Callable[[Tensor, Tensor, float | None, bool], Tensor]
@@ -170,17 +171,12 @@ class _LogProbs(torch.autograd.Function):
         return *ctx.head.run(*ctx.saved_tensors, ctx.needs_input_grad[:3], factors)[1], None, None
 
 
-def _compute_dtype(hidden: Tensor) -> torch.dtype:
-    device = hidden.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-
-
 def head_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule,
     kernel: CrossEntropyKernel | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The summed cross-entropy, which carries the gradient, and each label's, (labels,), which does not."""
-    head = _ChunkedHead(rule, kernel, _compute_dtype(hidden))
+    head = _ChunkedHead(rule, kernel, compute_dtype(hidden))
     with torch.autocast(hidden.device.type, enabled=False):
         return _SummedLoss.apply(hidden, weight, bias, targets, head, torch.is_grad_enabled())
 
@@ -190,6 +186,6 @@ def head_log_probs(
     kernel: CrossEntropyKernel | None = None,
 ) -> Tensor:  # fmt: skip
     """Each target's differentiable log-probability, (labels,) in fp32."""
-    head = _ChunkedHead(rule, kernel, _compute_dtype(hidden))
+    head = _ChunkedHead(rule, kernel, compute_dtype(hidden))
     with torch.autocast(hidden.device.type, enabled=False):
         return _LogProbs.apply(hidden, weight, bias, targets, head)
