@@ -271,6 +271,7 @@ def export(
     push: bool = False,
     hub: str | None = None,
     public: bool = False,
+    dtype: str | None = None,
 ) -> Path:
     """Export a run as `shardrun export` does with the options of these names, and return the export's folder."""
     from shardrun.launcher.results.exporting import ExportRequest, export_run
@@ -278,5 +279,5 @@ def export(
 
     folder, tools = (Path(path).expanduser() if path else None for path in (out, llama_cpp))
     step = None if checkpoint is None else str(checkpoint)
-    request = ExportRequest(folder, merge, step, gguf, tools, check, push, hub, public)
+    request = ExportRequest(folder, merge, step, gguf, tools, check, push, hub, public, dtype)
     return export_run(RunFolder.open(run), request)

@@ -51,12 +51,13 @@ def _plan_again(run: RunFolder, hardware: Hardware, failure: Failure | None = No
     from shardrun.launcher.planning.planner import print_plan, require_fit
     from shardrun.launcher.runs.preflight import preflight
     from shardrun.launcher.runs.training import next_plan, plan_with_fallback
+    from shardrun.trainer.checkpoint.folder import latest_checkpoint
 
     job, earlier = run.read_job(), run.read_plan()
     if job.execution.nodes not in ("auto", hardware.nodes):
         _say(f"The allocation has {hardware.nodes} node(s), so execution.nodes becomes auto.")
         job = job.updated({"execution.nodes": "auto"})
-    checked = preflight(job, None, ask_hub=False)
+    checked = preflight(job, latest_checkpoint(run), ask_hub=False)
     plan = (
         next_plan(checked, hardware, earlier, failure)
         if failure and earlier

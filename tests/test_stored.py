@@ -8,20 +8,21 @@ import pytest
 from typer.testing import CliRunner
 
 from shardrun import launcher
-from shardrun.launcher.cli import app
+from shardrun.launcher.cli import COMMANDS, app
 from shardrun.launcher.runs.restarting import clear_run
 from shardrun.trainer.checkpoint import folder as checkpoints
 from shardrun.trainer.checkpoint.base_model import fingerprint
 from shardrun.trainer.checkpoint.integrity import verify
+from shardrun.trainer.checkpoint.starting_model import starting_files
 from shardrun.trainer.config.job_file import load_job
-from shardrun.trainer.config.model_files import find_model
 from shardrun.trainer.run import folder as run_folder
 from shardrun.trainer.run.folder import RunFolder
-from support.commands import contents, flip_bit
-from support.runs import curve, launch
-from support.stored import copy_of_stored
+from support.commands import contents, flip_bit, succeeds
+from support.runs import curve, in_new_process, launch
+from support.stored import cap_memory, copy_of_stored, try_every_command
 
 NEWEST = max(checkpoints.FORMAT_VERSION, run_folder.FORMAT_VERSION)
+STORED = Path(__file__).with_name("stored")
 
 
 @pytest.fixture(params=[*(f"format-{version}" for version in range(1, NEWEST + 1)), "format-1-checksums"])
@@ -60,18 +61,52 @@ def test_a_run_keeps_the_names_the_adapters_and_the_quantization_that_it_began_w
     assert json.loads((run.final / "training_config.json").read_text())["model"]["legacy"]
 
 
-@pytest.mark.parametrize("name", ["format-1-checksums", "format-2"])
+@pytest.mark.parametrize("name", ["format-1-checksums", "format-2", "format-3"])
 def test_its_checksums_and_its_record_still_hold(tmp_path, name):
     folder = copy_of_stored(name, tmp_path)
     run = RunFolder.open(folder / "run")
     checkpoint = checkpoints.checkpoint_path(run, 2)
-    assert verify(checkpoint).base_model == fingerprint(find_model(run.read_job().model)) != {}
+    assert verify(checkpoint).base_model == fingerprint(starting_files(run.read_job(), run)) != {}
     damaged = shutil.copytree(checkpoint, tmp_path / "damaged")
     flip_bit(damaged / "part-0000-0000.safetensors")
     with pytest.raises(checkpoints.DamagedCheckpoint, match="fails its checksum"):
         verify(damaged)
     clear_run(run)
     assert [name for name in contents(run.path) if not name.startswith(".")] == []
+
+
+@pytest.mark.parametrize(
+    "name", [str(file.parent.relative_to(STORED)) for file in sorted(STORED.rglob("job.yaml"))]
+)
+def test_every_command_works_on_it_under_a_cap_on_memory_before_and_after_it_finishes(
+    tmp_path, data_cache, name
+):
+    release, _, inner = name.partition("/")
+    run = RunFolder.open(copy_of_stored(release, tmp_path) / inner)
+    tried = in_new_process(try_every_command, run.path, data_cache)
+    changes = {"execution.backend": "auto", "execution.processes_per_node": "auto"}
+    launch(run.read_job().updated(changes | {"checkpoint.accept_corrections": True}), before=cap_memory)
+    succeeds("train", run.job_file)
+    in_new_process(try_every_command, run.path, data_cache)
+    takes_no_run = {"hardware", "doctor", "cache", "import", "schema", "sweep"}
+    # `submit` makes the checks of `train`, and then needs the cluster of `tests/slurm`.
+    assert {*tried, "train", "submit", *takes_no_run} == COMMANDS.keys()
+
+
+def test_a_resume_of_an_earlier_16_bit_lora_run_names_the_change_in_rounding(tmp_path):
+    run = RunFolder.open(copy_of_stored("format-2", tmp_path) / "run")
+    checkpoint = checkpoints.checkpoint_path(run, 2)
+    checkpoints.write_state(
+        checkpoint, checkpoints.read_state(checkpoint).model_copy(update={"precision": "bf16"})
+    )
+    keys = {
+        "execution.backend": "auto",
+        "execution.processes_per_node": "auto",
+        "execution.precision": "bf16",
+    }
+    launch(run.read_job().updated(keys), stop_at=3)
+    launch(run.read_job())
+    assert run.rank_log(0).read_text().count("rounded part of the adapter's output away") == 1
 
 
 def test_a_job_without_an_output_keeps_its_folder():

@@ -36,9 +36,10 @@ from shardrun.slurm.commands import SlurmError
 from shardrun.slurm.jobs import check_script
 from shardrun.slurm.partitions import read_partition
 from shardrun.slurm.script import BatchScript, log_pattern, refuse_secrets, render
+from shardrun.trainer.checkpoint.starting_model import starting_files
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.model_files import find_model, has_weights
+from shardrun.trainer.config.model_files import has_weights
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.distributed.cuda_support import build_problem, card_problem
 from shardrun.trainer.run.disk import writing_to
@@ -159,7 +160,7 @@ def submit(
     kinds = usable_kinds(job, kinds, dry_run)
     with writing_to(run.path, OUTPUT_REMEDY), Claim(run) as claim:
         checked: CheckedJob | None = None
-        files = find_model(job.model)
+        files = starting_files(job, None if restart else run)
         if (unread := why_no_data(job, files)) and dry_run:
             check_folder(run, job)
             spec, facts = model_spec(job), None

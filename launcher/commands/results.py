@@ -163,7 +163,13 @@ def export_command(
     hub: Annotated[
         str | None, typer.Option(metavar="OWNER/NAME", help="Push it to this Hub repository.")
     ] = None,
-    public: Annotated[bool, typer.Option("--public", help="Make a new repository public.")] = False,
+    public: Annotated[
+        bool, typer.Option("--public", help="Make a new repository public, or allow one that is.")
+    ] = False,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="bf16, fp16 or fp32, for a full model. Absent: the run's."),
+    ] = None,
 ) -> None:
     """Write a run's adapter or model as safetensors or GGUF, with its card. Needs no GPU.
 
@@ -176,5 +182,5 @@ def export_command(
     from shardrun.launcher.results.exporting import ExportRequest, export_run
     from shardrun.trainer.run.folder import RunFolder
 
-    request = ExportRequest(out, merge, checkpoint, gguf, llama_cpp, check, push, hub, public)
+    request = ExportRequest(out, merge, checkpoint, gguf, llama_cpp, check, push, hub, public, dtype)
     export_run(RunFolder.open(run), request)

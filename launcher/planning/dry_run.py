@@ -1,12 +1,14 @@
 """`shardrun plan`: planning a job that may have no data yet."""
 
 from shardrun.launcher.hardware.profile import Hardware
+from shardrun.trainer.checkpoint.starting_model import starting_files
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import JobSource, Overrides, load_job
-from shardrun.trainer.config.model_files import ModelFiles, find_model, tokenizer_files
+from shardrun.trainer.config.model_files import ModelFiles, tokenizer_files
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.memory.lengths import assumed_sequences
+from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.tasks import model_spec, prepare_job, settle
 
 NO_DATA = "/replace/with/your/data"
@@ -46,7 +48,7 @@ def noting_assumed_length(job: Job, plan: Plan, unread: str | None) -> Plan:
 
 def plan_only(job: Job, hardware: Hardware, read_data: bool = True) -> Plan:
     """Plan a job without starting it or loading weights. Its data is tokenized if possible, with `read_data`."""
-    files = find_model(job.model)
+    files = starting_files(job, RunFolder.of(job))
     unread = why_no_data(job, files) if read_data else "The data was not read"
 
     from shardrun.launcher.planning.planner import plan_workload, workload_of

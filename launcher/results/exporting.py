@@ -7,19 +7,23 @@ import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from shardrun.launcher.results import models
 from shardrun.launcher.results.gguf.llama_cpp import find_llama_cpp
 from shardrun.launcher.results.models import Checkpoint
 from shardrun.launcher.runs.job_inputs import check_inputs_are_spared
+from shardrun.launcher.runs.preflight import check_can_be_pushed
 from shardrun.trainer.checkpoint.folder import DamagedCheckpoint, saved_steps
 from shardrun.trainer.checkpoint.hub import PushError, check_push, push, warn_of_quota
+from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_same_job
+from shardrun.trainer.checkpoint.sharing import read_lineage, shareable
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.job import Job, Precision
 from shardrun.trainer.config.text_table import visible
 from shardrun.trainer.run.checksums import file_checksum
 from shardrun.trainer.run.disk import writing_to
+from shardrun.trainer.run.files import read_json, write_json
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import README, RECORD_FILE, read_record, replacing_recorded
 from shardrun.trainer.run.progress import activity
@@ -29,6 +33,7 @@ if TYPE_CHECKING:
     from shardrun.launcher.results.gguf.exporting import GgufExport
 
 _REMEDY = "Free some space, or give --out another folder."
+_GGUF_DTYPES = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class ExportRequest:
     push: bool = False
     hub: str | None = None
     public: bool = False
+    dtype: str | None = None
+    """The dtype of a full model's weights, or of those that a GGUF file is made from. None is the run's."""
 
 
 def _check_target(run: RunFolder, job: Job, folder: Path) -> None:
@@ -52,7 +59,8 @@ def _check_target(run: RunFolder, job: Job, folder: Path) -> None:
     place = folder.resolve()
     runs = [run, *(RunFolder(parent) for parent in place.parents if (parent / "job.yaml").is_file())]
     for owner in filter(RunFolder.holds_a_run, runs):
-        if place == owner.final.resolve() or place.is_relative_to(owner.checkpoints.resolve()):
+        own = (owner.final.resolve(), owner.starting_model.resolve())
+        if place in own or place.is_relative_to(owner.checkpoints.resolve()):
             raise UserError(f"--out: {folder} belongs to the run in {owner.path}. Give another folder.")
     if place.exists() and not place.is_dir():
         raise UserError(f"--out: {folder} is a file. Give a folder.")
@@ -62,16 +70,30 @@ def _check_target(run: RunFolder, job: Job, folder: Path) -> None:
     check_inputs_are_spared(job, [place / name for name in files], "The export", "Give --out another folder.")
 
 
-def _source(run: RunFolder, name: str | None) -> Checkpoint | None:
-    """Return the checkpoint to export, or None for `final/`, if the one that it came from is gone or damaged."""
+def _source(run: RunFolder, job: Job, name: str | None) -> Checkpoint | None:
+    """Return the checkpoint to export, or None for `final/`, if the one that it came from cannot be used.
+
+    That is when it is gone or damaged, or the model or the template that the run began from is.
+    """
     if name or not models.is_finished(run):
         return models.find_checkpoint(run, name)
-    if (step := models.final_step(run)) in saved_steps(run):
-        try:
-            return models.find_checkpoint(run, str(step))
-        except DamagedCheckpoint as damage:
-            print(f"warning: {damage.finding} final/ is used instead.", file=sys.stderr)
-    return None
+    if (step := models.final_step(run)) not in saved_steps(run):
+        return None
+    try:
+        checkpoint = models.find_checkpoint(run, str(step))
+    except DamagedCheckpoint as damage:
+        print(f"warning: {damage.finding} final/ is used instead.", file=sys.stderr)
+        return None
+    check_same_job(checkpoint.folder, checkpoint.state, job)
+    try:
+        models.checked_spec(job, checkpoint)
+    except UserError as error:
+        with models.job_for_result(
+            run, job, None, base=False
+        ):  # This refuses an adapter whose base has changed.
+            print(f"warning: {str(error).partition('. ')[0]}. final/ is used instead.", file=sys.stderr)
+        return None
+    return checkpoint
 
 
 def _copy_final(run: RunFolder, folder: Path) -> None:
@@ -84,30 +106,47 @@ def _copy_final(run: RunFolder, folder: Path) -> None:
             raise UserError(
                 f"The copy of {run.final / name} differs from it. Give --out a folder on another disk."
             )
+    write_json(folder / EXPORT_MARK, shareable(read_json(run.final / EXPORT_MARK)))
     print("note: The export is a copy of final/, so its logits are not compared again.", file=sys.stderr)
 
 
-def _merge_final(run: RunFolder, job: Job, folder: Path) -> None:
+def _convert_final(run: RunFolder, job: Job, precision: str | None, folder: Path) -> None:
+    """Write `final/` as a full model, merged if it is an adapter."""
     from shardrun.trainer.checkpoint.export import Export
     from shardrun.trainer.tasks import model_spec, with_labels
 
     with models.job_for_result(run, job, None, base=False) as loaded:
         spec, plan = with_labels(loaded, model_spec(loaded), models.label_names(run)), run.read_plan()
-        step = models.final_step(run) or 0
-        Export(spec, job, folder, step, models.scores_at(run, step)).from_adapter(
-            plan.precision if plan else "fp32"
+        step, ancestors = models.final_step(run) or 0, read_lineage(run.final)
+        export = Export(
+            spec, job, folder, step, models.scores_at(run, step), precision=precision, ancestors=ancestors
         )
+        export.from_export(plan.precision if plan else "fp32")
 
 
 def _write_safetensors(
-    run: RunFolder, job: Job, source: Checkpoint | None, merge: bool, folder: Path
+    run: RunFolder, job: Job, source: Checkpoint | None, merge: bool, precision: str | None, folder: Path
 ) -> None:
     if source:
-        models.export_to(run, job, source, folder, merge)
-    elif merge and (run.final / "adapter_config.json").exists():
-        _merge_final(run, job, folder)
+        models.export_to(run, job, source, folder, merge, precision=precision)
+    elif precision or (merge and (run.final / "adapter_config.json").exists()):
+        _convert_final(run, job, precision, folder)
     else:
         _copy_final(run, folder)
+
+
+def _checked_dtype(job: Job, request: ExportRequest, gguf: GgufExport | None) -> str | None:
+    """Return the dtype that the full model is to be rounded to, or None for the run's."""
+    asked = request.dtype and request.dtype.lower()
+    if asked not in (None, *get_args(Precision)):
+        raise UserError(f"--dtype: there is no {request.dtype!r}. Use {', '.join(get_args(Precision))}.")
+    if asked and job.lora and not (request.merge or job.export.merge or gguf):
+        raise UserError("--dtype is for a full model, and an adapter is always stored in fp32. Add --merge.")
+    # The converter would round to the nearest value, which loses a small update.
+    of_type = _GGUF_DTYPES.get(gguf.kind) if gguf else None
+    if asked and of_type not in (None, asked):
+        raise UserError(f"--gguf {request.gguf} holds {of_type} weights, not {asked}. Leave out --dtype.")
+    return asked or of_type
 
 
 def _gguf_export(job: Job, request: ExportRequest) -> GgufExport | None:
@@ -130,23 +169,24 @@ def _gguf_export(job: Job, request: ExportRequest) -> GgufExport | None:
 @activity("Exporting")
 def _write(run: RunFolder, job: Job, request: ExportRequest, gguf: GgufExport | None) -> Path:
     """Write a checked export, and return its folder."""
-    out = request.out
+    out, precision = request.out, _checked_dtype(job, request, gguf)
     if out:
         with writing_to(out, _REMEDY):
             _check_target(run, job, out)
-    source = _source(run, request.checkpoint)
-    suffix = f"-{gguf.kind}" if gguf else "-merged" * (request.merge and job.lora is not None)
+    source, merge = _source(run, job, request.checkpoint), request.merge or bool(request.dtype)
+    suffix = f"-{gguf.kind}" if gguf else "-merged" if merge and job.lora else ""
+    suffix += f"-{precision}" if request.dtype else ""
     name = (source.folder.name if source else "final") + suffix
     folder = out.absolute() if out else run.path / "exports" / name
-    base_model = source.state.base_model if source else models.trained_from(run)
+    identity = RunIdentity.stored_in(source.state) if source else models.stored_identity(run)
     with writing_to(folder, _REMEDY):
         if not out:
             _check_target(run, job, folder)
-        with replacing_recorded(folder, run.exported_files(folder), base_model) as draft:
+        with replacing_recorded(folder, run.exported_files(folder), identity.as_fields()) as draft:
             if gguf:
-                gguf.write(draft, partial(_write_safetensors, run, job, source, True))
+                gguf.write(draft, partial(_write_safetensors, run, job, source, True, precision))
             else:
-                _write_safetensors(run, job, source, request.merge, draft)
+                _write_safetensors(run, job, source, merge, precision, draft)
     return folder
 
 
@@ -159,9 +199,14 @@ def export_run(run: RunFolder, request: ExportRequest) -> Path:
     pushes, gguf = request.push or request.hub is not None, _gguf_export(job, request)
     if pushes and job.export.hub is None:
         raise UserError("--push needs a repository. Pass --hub OWNER/NAME.")
-    quota = check_push(job.export.hub) if pushes and job.export.hub else None
+    private = job.export.private and not request.public
     finished = run.has_final and run.read_status().get("state") == "finished"
-    if finished and not (request.out or request.checkpoint or request.merge or gguf):
+    is_final = finished and not (request.out or request.checkpoint or request.merge or request.dtype or gguf)
+    if pushes:
+        merges = job.export.merge if is_final else bool(request.merge or request.dtype or gguf)
+        check_can_be_pushed(job, merges, "Add --merge")
+    quota = check_push(job.export.hub, private) if pushes and job.export.hub else None
+    if is_final:
         models.verify_final(run)
         folder, own = run.final, None
     else:
@@ -169,7 +214,7 @@ def export_run(run: RunFolder, request: ExportRequest) -> Path:
         own = run.exported_files(folder)
     print(f"The export is in {visible(str(folder))}")
     if pushes and job.export.hub:
-        if private := job.export.private and not request.public:
+        if private:
             warn_of_quota(sum(file.lstat().st_size for file in folder.rglob("*")), quota)
         try:
             print(f"Pushed to {push(folder, job.export.hub, private, own)}")

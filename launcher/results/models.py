@@ -5,18 +5,21 @@ from __future__ import annotations
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shardrun.trainer.checkpoint import folder as checkpoints
-from shardrun.trainer.checkpoint.base_model import check_same_model, fingerprint, without_adapter
-from shardrun.trainer.checkpoint.folder import CheckpointState, DamagedCheckpoint
+from shardrun.trainer.checkpoint.base_model import fingerprint, without_adapter
+from shardrun.trainer.checkpoint.folder import CheckpointState
 from shardrun.trainer.checkpoint.integrity import newest_sound, verify
+from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_same_job
+from shardrun.trainer.checkpoint.starting_model import is_fresh, starting_files
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.job import Job, Model
+from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import Overrides, load_job
-from shardrun.trainer.config.model_files import find_model
+from shardrun.trainer.config.model_files import ModelFiles, find_model
 from shardrun.trainer.config.open_keys import as_begun
 from shardrun.trainer.run.cache import remembered_checksum
 from shardrun.trainer.run.disk import writing_to
@@ -24,8 +27,12 @@ from shardrun.trainer.run.files import damaged_file, read_json
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import RECORD_FILE, Record, read_record
 
+if TYPE_CHECKING:
+    from shardrun.trainer.model.spec import ModelSpec
+
 TEMPORARY_REMEDY = "Set TMPDIR to a folder that has room."
-_DESCRIPTIONS = ("training_config.json", "metrics.json")
+TO_USE = "to use this run, or train it again with --restart"
+_DESCRIPTIONS = ("training_config.json", "metrics.json", "lineage.json")
 
 
 class Checkpoint(NamedTuple):
@@ -37,7 +44,7 @@ class Checkpoint(NamedTuple):
 
 def job_of(run: RunFolder, overrides: Overrides = ()) -> Job:
     """Load the run's job, with overrides applied and its open keys as the run settled them."""
-    state = _newest_state(run)
+    state = checkpoints.newest_state(run)
     begun = state.job if state else read_json(run.final / "training_config.json")
     return as_begun(load_job(run.read_job().to_dict(), overrides), begun)
 
@@ -72,16 +79,9 @@ def find_checkpoint(run: RunFolder, name: str | None) -> Checkpoint:
     return Checkpoint(folder, verify(folder, weights_only=True))
 
 
-def _newest_state(run: RunFolder) -> CheckpointState | None:
-    for folder in reversed(checkpoints.step_folders(run.checkpoints).values()):
-        with suppress(DamagedCheckpoint):
-            return checkpoints.read_state(folder)
-    return None
-
-
 def label_names(run: RunFolder) -> list[str]:
     """Return the run's class names in the order of their ids. Empty for a task without classes."""
-    if state := _newest_state(run):
+    if state := checkpoints.newest_state(run):
         return state.label_names
     names = read_json(run.final / "config.json").get("id2label", {})
     return [names[key] for key in sorted(names, key=int)] if run.read_job().traits.has_classes else []
@@ -98,11 +98,12 @@ def scores_at(run: RunFolder, step: int) -> dict[str, dict[str, float]]:
     return {name: values for name, values in found.items() if values}
 
 
-def trained_from(run: RunFolder) -> dict[str, str]:
-    """Return the fingerprint of the model that the run began from. Empty for a run from before fingerprints."""
+def stored_identity(run: RunFolder) -> RunIdentity:
+    """Return the identity of the run's result: that of `final/` if it is finished, else its newest checkpoint's."""
+    identity = RunIdentity.of_run(run)
     if (record := read_record(run.final / RECORD_FILE)) and is_finished(run):
-        return record.base_model
-    return state.base_model if (state := _newest_state(run)) else {}
+        return replace(identity, base_model=record.base_model)
+    return identity
 
 
 def verify_final(run: RunFolder) -> None:
@@ -129,30 +130,45 @@ def verify_export(folder: Path, remedy: str) -> None:
             raise UserError(f"{file} {cause}. {remedy}")
 
 
+def checked_spec(job: Job, checkpoint: Checkpoint) -> ModelSpec:
+    """Return the model that a checkpoint goes on, after checking that it and its tokenizer are as in training."""
+    from shardrun.trainer.tasks import model_spec, with_labels
+    from shardrun.trainer.tasks.identity import tokenizer_checksums
+
+    spec = with_labels(job, model_spec(job), checkpoint.state.label_names)
+    now = RunIdentity(
+        base_model=fingerprint(spec.files), tokenizer=tokenizer_checksums(spec), files=spec.files
+    )
+    now.check(RunIdentity.stored_in(checkpoint.state), checkpoint.folder, TO_USE)
+    return spec
+
+
 def export_to(
-    run: RunFolder, job: Job, checkpoint: Checkpoint, folder: Path, merge: bool, compares_logits: bool = True
-) -> None:
+    run: RunFolder, job: Job, checkpoint: Checkpoint, folder: Path, merge: bool, compares_logits: bool = True,
+    precision: str | None = None,
+) -> None:  # fmt: skip
     """Export a checkpoint to an empty folder, after checking that it belongs to this job."""
     from shardrun.trainer.checkpoint.export import Export
-    from shardrun.trainer.tasks import model_spec, with_labels
 
     state = checkpoint.state
-    checkpoints.check_same_job(checkpoint.folder, state, job)
-    spec = with_labels(job, model_spec(job), state.label_names)
+    check_same_job(checkpoint.folder, state, job)
+    spec, scores = checked_spec(job, checkpoint), scores_at(run, state.step)
     export = Export(
-        spec, job, folder, state.step, scores_at(run, state.step), compares_logits=compares_logits
+        spec, job, folder, state.step, scores, compares_logits=compares_logits, precision=precision
     )
     export.from_checkpoint(checkpoint.folder, state, merge)
 
 
-def _check_base(run: RunFolder, model: Model, is_result: bool) -> None:
-    """Check that `model` is the one that the run began from or, with `is_result`, an adapter on top of that."""
-    if then := trained_from(run):
-        files = find_model(model)
-        now = fingerprint(files)
-        if is_result:
-            then, now = without_adapter(then), without_adapter(now)
-        check_same_model(run.path, then, now, files)
+def check_start(run: RunFolder, job: Job) -> None:
+    """Check that the job's model is the one that the run began from."""
+    files = starting_files(job, run)
+    RunIdentity(base_model=fingerprint(files), files=files).check(stored_identity(run), run.path, TO_USE)
+
+
+def check_base_of_adapter(files: ModelFiles, stored: RunIdentity, trained: Path) -> None:
+    """Check that an exported adapter is about to be put on the base that it was trained on."""
+    now = RunIdentity(base_model=without_adapter(fingerprint(files)), files=files)
+    now.check(RunIdentity(base_model=without_adapter(stored.base_model)), trained, TO_USE)
 
 
 @contextmanager
@@ -167,7 +183,7 @@ def job_for_result(run: RunFolder, job: Job, checkpoint: str | None, base: bool)
         raise UserError("--base and --checkpoint name two models. Pass one.")
     if base:
         if job.model.name == run.read_job().model.name:  # An override may name another on purpose.
-            _check_base(run, job.model, is_result=False)
+            check_start(run, job)
         yield job
         return
     with ExitStack() as stack:
@@ -188,7 +204,9 @@ def job_for_result(run: RunFolder, job: Job, checkpoint: str | None, base: bool)
         }
         adapter = (folder / "adapter_config.json").exists()
         changes |= {} if adapter else {"quantization": "none"}
+        # The adapter's config has the path of the run folder as it was, and the run may have moved since.
+        changes["base"] = str(run.starting_model) if adapter and is_fresh(job) else None
         job = job.updated({f"model.{key}": value for key, value in changes.items()} | {"lora": adapter})
         if adapter and folder == run.final:
-            _check_base(run, job.model, is_result=True)
+            check_base_of_adapter(find_model(job.model), stored_identity(run), run.path)
         yield job

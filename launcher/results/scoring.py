@@ -43,15 +43,19 @@ def open_for_scoring(name: str, overrides: Overrides) -> Subject:
 
 
 def _split(subject: Subject, job: Job, own_rows: bool) -> StoredSplit:
+    from shardrun.launcher.results.unchanged import check_rows
     from shardrun.trainer.data.prepare.splits import prepare_data, prepare_split
     from shardrun.trainer.tasks import model_spec, row_encoder
 
-    encoder = row_encoder(job, model_spec(job))
+    spec = model_spec(job)
+    encoder = row_encoder(job, spec)
     check_hooks_on(job, encoder.tokenizer)
-    if own_rows:
-        split = prepare_data(job, encoder).eval
-    else:
-        split = prepare_split(job, encoder, job.data.eval, subject.label_names, notify=_note)
+    data = prepare_data(job, encoder) if own_rows else None
+    if subject.run:
+        check_rows(subject.run, job, spec, data)
+    split = (
+        data.eval if data else prepare_split(job, encoder, job.data.eval, subject.label_names, notify=_note)
+    )
     if split is None:
         raise UserError(f"{job.output} held no rows out. Pass --data FILE.")
     assert isinstance(split, StoredSplit)
@@ -141,6 +145,10 @@ def score_model(
     loading = subject.as_loaded(checkpoint, base)
 
     def on_model(split: StoredSplit, scratch: Path) -> dict[str, float]:
+        from shardrun.launcher.results.unchanged import check_objective
+
+        if subject.run:
+            check_objective(subject.run, subject.job)
         with loading as loaded, writing_to(scratch, TEMPORARY_REMEDY):
             return _score(subject, loaded, split, scratch)
 

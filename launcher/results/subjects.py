@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardrun.launcher.results import models
-from shardrun.trainer.checkpoint.base_model import check_same_model, fingerprint, without_adapter
+from shardrun.trainer.checkpoint.run_identity import RunIdentity
 from shardrun.trainer.config.data import Data
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job, Model
@@ -108,8 +108,7 @@ def _standalone(name: str, overrides: Overrides) -> Subject:
     if Path(name).is_dir():  # Of a model on the Hub, only the small files are here yet.
         models.verify_export(folder, "Export it again.")
     if files.adapter and (record := read_record(folder / RECORD_FILE)):
-        now = without_adapter(fingerprint(files))
-        check_same_model(folder, without_adapter(record.base_model), now, files)
+        models.check_base_of_adapter(files, RunIdentity.stored_in(record), folder)
     config = read_json(folder / "config.json") or read_json(files.folder / "config.json")
     trained = read_json(folder / EXPORT_MARK)
     values = _as_trained(trained, bool(files.adapter)) if "task" in trained else _from_config(config, files)
@@ -122,11 +121,10 @@ def _standalone(name: str, overrides: Overrides) -> Subject:
 
 def _model_overrides(overrides: Overrides) -> Overrides:
     """Those that say where the model is. The others cannot be checked before its task is known."""
-    return (
-        []
-        if isinstance(overrides, Mapping)
-        else [word for word in overrides if word.startswith("model.revision=")]
-    )
+    keys = ("model.revision", "model.base")
+    if isinstance(overrides, Mapping):
+        return {key: overrides[key] for key in keys if key in overrides}
+    return [word for word in overrides if word.partition("=")[0] in keys]
 
 
 def open_subject(name: str, overrides: Overrides = ()) -> Subject:

@@ -29,6 +29,8 @@ def _data_files(source: str) -> list[Path]:
 def _inputs(job: Job) -> Iterator[tuple[str, Path]]:
     """Yield each path that the job reads, with the key that names it."""
     yield from (("model.name", path) for path in _model_files(job.model.name))
+    if job.model.base:
+        yield from (("model.base", path) for path in _model_files(job.model.base))
     if second := job.objective.second_model:
         yield from ((f"objective.{second[0]}", path) for path in _model_files(second[1].name))
     named = [("model.chat_template", job.model.chat_template), ("slurm.container", job.slurm.container)]

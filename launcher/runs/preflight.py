@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +14,13 @@ from shardrun.launcher.planning.user_configs import pins_from_deepspeed_config
 from shardrun.launcher.runs.idle_keys import check_keys, check_keys_on_data
 from shardrun.launcher.runs.job_inputs import check_inputs_are_spared
 from shardrun.launcher.runs.restarting import files_of_run
+from shardrun.launcher.runs.starting_point import home_of
 from shardrun.trainer.checkpoint import folder as checkpoints
+from shardrun.trainer.checkpoint.run_identity import check_resume, check_same_job
+from shardrun.trainer.checkpoint.starting_model import is_fresh, named_files, own_files
 from shardrun.trainer.config.errors import UserError, missing_extra
 from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.model_files import ADAPTER_WEIGHTS
 from shardrun.trainer.config.open_keys import as_begun
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.config.second_model import with_second_model_pinned
@@ -24,6 +29,7 @@ from shardrun.trainer.config.units import format_size
 from shardrun.trainer.config.user_code import load_objective_function
 from shardrun.trainer.evaluation.timing import check_best
 from shardrun.trainer.memory.saving import checkpoint_bytes
+from shardrun.trainer.run.cache import remembered_checksum
 from shardrun.trainer.run.disk import free_bytes, writing_to
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import Notify, print_note
@@ -88,13 +94,34 @@ def check_output(job: Job, restart: bool) -> None:
         run.events()  # A stray line among them is refused now, and not after the last step.
 
 
-def _with_recorded_revision(job: Job, state: checkpoints.CheckpointState) -> Job:
+def _with_recorded_model(job: Job, state: checkpoints.CheckpointState) -> Job:
     """Pin the model to the checkpoint's commit, since its branch may have moved since the run began."""
     earlier = state.job["model"]
+    if os.path.abspath(job.model.name) == earlier["name"]:  # noqa: PTH100 (a folder that is gone is left relative)
+        job = job.updated({"model.name": earlier["name"]})
     asked_before = RunFolder.of(job).read_status().get("asked_revision")
     if job.model.name == earlier["name"] and job.model.revision in (None, asked_before):
         return job.updated({"model.revision": earlier["revision"]})
     return job
+
+
+def _note_changed_parent(job: Job, spec: ModelSpec, notify: Notify) -> None:
+    named = Path(job.model.name) / ADAPTER_WEIGHTS
+    own = spec.files.adapter and spec.files.adapter / ADAPTER_WEIGHTS
+    if own and named.is_file() and remembered_checksum(named) != remembered_checksum(own):
+        notify(
+            f"note: {job.model.name} has changed since this run began. The run goes on from its own copy of the "
+            "adapter as it was. --restart begins from the new one."
+        )
+
+
+def check_can_be_pushed(job: Job, merge: bool, remedy: str) -> None:
+    """Raise `UserError` if the export would be an adapter whose base is in the run folder alone."""
+    if is_fresh(job) and not merge:
+        raise UserError(
+            "Under lora.fresh the new adapter's base is a merged model that only the run folder holds, so nobody "
+            f"could load it from the Hub. {remedy}."
+        )
 
 
 def preflight(
@@ -113,31 +140,34 @@ def preflight(
         from shardrun.trainer.evaluation.hooks import check_hooks
 
         check_hooks(job)
+    if job.export.hub:
+        check_can_be_pushed(job, job.export.merge, "Set export.merge=true")
     quota = None
     if job.export.hub and ask_hub:
         from shardrun.trainer.checkpoint.hub import check_push
 
-        quota = check_push(job.export.hub)
+        quota = check_push(job.export.hub, job.export.private)
     asked_revision = job.model.revision
     state = checkpoints.read_state(resume_from) if resume_from else None
     job = with_second_model_pinned(job, Job.model_validate(state.job) if state else None)
     if resume_from and state:
-        job = as_begun(_with_recorded_revision(job, state), state.job)
+        job = as_begun(_with_recorded_model(job, state), state.job)
         # A tag and its commit cannot be compared yet.
-        checkpoints.check_same_job(
-            resume_from, state, job.updated({"model.revision": state.job["model"]["revision"]})
-        )
+        check_same_job(resume_from, state, job.updated({"model.revision": state.job["model"]["revision"]}))
 
     from shardrun.trainer.batching.facts import data_facts
     from shardrun.trainer.batching.sampler import total_steps
-    from shardrun.trainer.checkpoint.base_model import check_same_model, fingerprint
     from shardrun.trainer.data.class_weights import class_weights
+    from shardrun.trainer.model.continued_adapter import check_new_tokens
     from shardrun.trainer.tasks import model_spec, prepare_job, score_names, settle
-    from shardrun.trainer.tasks.second_model import check_second_model, find_second_model, objective_inputs
+    from shardrun.trainer.tasks.identity import identify
+    from shardrun.trainer.tasks.second_model import adapter_to_merge, check_second_model, find_second_model
 
-    spec = model_spec(job)
+    begun = home_of(resume_from) if resume_from else None
+    spec = model_spec(job, own_files(job, begun, begun=True) if begun else named_files(job))
     job = job.updated({"model.revision": spec.files.job_revision})
     job, spec = settle(job, spec)
+    check_new_tokens(spec)
     spec, data = prepare_job(job, spec)
     if job.eval.hooks:
         from shardrun.trainer.evaluation.hooks import check_hooks_on
@@ -147,16 +177,19 @@ def preflight(
     class_weights(job, data)
     check_best(job, score_names(job, data))
     facts = data_facts(job, data)
-    if second := find_second_model(job):
+    if second := find_second_model(job, begun):
         check_second_model(second, spec, data)
     if resume_from and state:
-        checkpoints.check_same_objective(resume_from, state, objective_inputs(job, second))
-        checkpoints.check_same_job(resume_from, state, job)
-        checkpoints.check_same_data(resume_from, state, job, data, total_steps(job, facts.examples_per_epoch))
-        check_same_model(resume_from, state.base_model, fingerprint(spec.files), spec.files)
+        identity = identify(job, spec, data, second)
+        check_resume(resume_from, state, identity, data, total_steps(job, facts.examples_per_epoch))
+        _note_changed_parent(job, spec, notify)
 
     from shardrun.trainer.checkpoint.export import rehearse_export
+    from shardrun.trainer.checkpoint.merging import check_can_merge
+    from shardrun.trainer.model.skeleton import build_skeleton
 
+    if spec.files.to_merge:
+        check_can_merge(build_skeleton(adapter_to_merge(job, spec.files)[1]))
     rehearse_export(spec, job)
     for notice in data.notices:
         notify(f"note: {notice}")
@@ -185,7 +218,10 @@ def bytes_to_write(job: Job, plan: Plan) -> int:
     kept = job.checkpoint.keep + 1
     if isinstance(every, int) and plan.total_steps:
         kept = min(kept, -(-plan.total_steps // every))
-    return checkpoint * (kept + bool(job.eval.tracked)) + _export_bytes(job, plan)
+    start = (
+        2 * plan.parameters.total if is_fresh(job) and not RunFolder.of(job).starting_model.exists() else 0
+    )
+    return checkpoint * (kept + bool(job.eval.tracked)) + _export_bytes(job, plan) + start
 
 
 def check_disk(job: Job, plan: Plan) -> None:

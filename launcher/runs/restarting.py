@@ -46,7 +46,7 @@ def files_of_run(run: RunFolder, restart: bool) -> Iterator[Path]:
     yield from (run.status_file, run.metrics_file)
     for home in _checkpoint_homes(run) if restart else [run.checkpoints]:
         yield from (folder / name for folder in step_folders(home).values() for name in files_by_name(folder))
-    for folder in (run.final, *(_evaluations(run) if restart else ())):
+    for folder in (run.final, run.starting_model, *(_evaluations(run) if restart else ())):
         yield from (folder / name for name in run.exported_files(folder))
     if restart:
         yield from _logs(run)
@@ -64,7 +64,7 @@ def clear_run(run: RunFolder) -> None:
     """Delete what the folder's run wrote, as far as it is unchanged. Its `exports/` stay."""
     if not run.holds_a_run():
         return
-    for folder in (run.final, *_evaluations(run)):
+    for folder in (run.final, run.starting_model, *_evaluations(run)):
         ownership.remove_folder(folder, run.exported_files(folder))
     retention.remove_leftovers(run)
     for home in _checkpoint_homes(run):

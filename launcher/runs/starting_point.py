@@ -57,18 +57,36 @@ def _copy_events(run: RunFolder, source: Path) -> None:
             ownership.set_aside(run.path, [run.metrics_file.name])
 
 
+def home_of(checkpoint: Path) -> RunFolder:
+    """The run that a checkpoint is in, unless it was moved out."""
+    return RunFolder(checkpoint.absolute().parent.parent)
+
+
+def _copy_starting_model(run: RunFolder, home: RunFolder) -> None:
+    folder = run.starting_model
+    if not (names := list(home.exported_files(home.starting_model))):
+        ownership.remove_folder(folder, run.exported_files(folder))
+        return
+    with ownership.replacing_recorded(folder, run.exported_files(folder)) as draft:
+        for name in names:
+            (draft / name).parent.mkdir(exist_ok=True)
+            _link_or_copy(home.starting_model / name, draft / name)
+
+
 def start_from(run: RunFolder, start: Path) -> None:
     """Make `start` the run's newest checkpoint.
 
     If it is the run's own, later checkpoints are moved aside. If it is another run's, it is copied in, with
-    that run's events and best checkpoint.
+    that run's events, best checkpoint and starting adapter.
     """
-    state, home = checkpoints.read_state(start), RunFolder(start.absolute().parent.parent)
+    state, home = checkpoints.read_state(start), home_of(start)
     own = start.parent.resolve() == run.checkpoints.resolve()
     if own and (later := [step for step in checkpoints.saved_steps(run) if step > state.step]):
         aside = retention.move_aside([checkpoints.checkpoint_path(run, step) for step in later], "superseded")
         print(f"note: The checkpoints after step {state.step} were moved to {aside}.", file=sys.stderr)
     if not own:
+        if home.path.resolve() != run.path.resolve():
+            _copy_starting_model(run, home)
         if home.metrics_file.exists():
             _copy_events(run, home.metrics_file)
         if state.best and state.best.step != state.step and state.best.step in checkpoints.saved_steps(home):

@@ -2,14 +2,16 @@
 
 import shutil
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
+from pathlib import Path
 
 from shardrun.launcher.cluster.allocation import current_site
 from shardrun.launcher.cluster.batch_script import with_plain_options
 from shardrun.launcher.cluster.submitting import submit
 from shardrun.launcher.runs.claiming import Claim
-from shardrun.launcher.runs.preflight import OUTPUT_REMEDY, check_output, preflight
+from shardrun.launcher.runs.preflight import OUTPUT_REMEDY, CheckedJob, check_output, preflight
 from shardrun.launcher.runs.starting_point import checkpoint_to_resume
 from shardrun.launcher.runs.status import LIVE, Status
 from shardrun.launcher.sweeps.folder import SweepFolder, SweepRecord
@@ -20,6 +22,7 @@ from shardrun.launcher.sweeps.on_slurm import advance
 from shardrun.launcher.sweeps.rounds import next_round
 from shardrun.launcher.sweeps.status import sweep_status
 from shardrun.slurm.allocation import current_allocation
+from shardrun.trainer.checkpoint.run_identity import RunIdentity
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job import Job
@@ -78,33 +81,62 @@ def _warn_of_scores(grid: Grid, notify: Notify) -> None:
         )
 
 
+def _check_begun(job: Job, checkpoint: Path | None, notify: Notify) -> CheckedJob:
+    """Check a run that has begun. If it cannot go on as it began, its scores cannot be ranked with the others'."""
+    run, checked = RunFolder.of(job), preflight(job, checkpoint, notify=notify)
+    if checkpoint is None and not (stored := RunIdentity.of_run(run)).corrections_since(checked.data):
+        RunIdentity(data_fingerprint=checked.data.fingerprint).check(stored, run.path)
+    return checked
+
+
 def _check_runs(
     grid: Grid, restart: bool, pool: GpuPool | None, notify: Notify
 ) -> tuple[dict[int, int | None], dict[int, str]]:
-    """Check each unfinished run as `train` would.
+    """Check each run as `train` would. Raises `UserError` if what a run began with has changed or is gone.
 
-    Returns, by index, how many of the pool's GPUs each sound run needs, and why the others cannot work.
+    Returns, by index, how many of the pool's GPUs each sound, unfinished run needs, and why the others cannot work.
     """
-    needed, refused = {}, {}
+    needed, refused = dict[int, int | None](), dict[int, str]()
+
+    @contextmanager
+    def going_on_without(index: int, finished: bool) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            if not finished:
+                refused[index] = str(error)
+
     with activity("Checking the runs"):
         for index, job in counted(enumerate(grid.jobs), len(grid.jobs), "runs"):
-            run = RunFolder.of(job)
-            if not restart and run.read_status().get("state") == "finished":
-                continue
-            try:
+            run, checkpoint, checked = RunFolder.of(job), None, None
+            finished = not restart and run.read_status().get("state") == "finished"
+            with going_on_without(index, finished):
                 check_output(job, restart)
-                checked = preflight(job, checkpoint_to_resume(run, restart, None), notify=notify)
-                needed[index] = pool.needed_by(checked) if pool else None
-            except UserError as error:
-                refused[index] = str(error)
+                checkpoint = checkpoint_to_resume(run, restart, None)
+            if checkpoint or finished:
+                checked = _check_begun(job, checkpoint, notify)
+            if finished or index in refused:
                 continue
-            if checked.data.eval is None:
+            with going_on_without(index, finished):
+                checked = checked or preflight(job, None, notify=notify)
+                needed[index] = pool.needed_by(checked) if pool else None
+            if checked and checked.data.eval is None:
                 raise UserError(
                     "A sweep needs rows to score, and none are held out. Set data.eval or data.eval_size."
                 )
     if len(refused) == len(grid.jobs):
         raise UserError(refused[0])
     return needed, refused
+
+
+def _check_has_no_strangers(sweep: SweepFolder, grid: Grid) -> None:
+    """Refuse a run that has the name of one of the sweep's, and that no sweep in this folder made."""
+    own = len(sweep.read().overrides) if sweep.record_file.exists() else 0
+    for run in map(sweep.run, range(own, len(grid.jobs))):
+        if run.job_file.is_file():
+            raise UserError(
+                f"output: {run.path} holds a run that is not this sweep's. Move it away, or set another `output`."
+            )
 
 
 def _clear(sweep: SweepFolder, grid: Grid) -> None:
@@ -161,6 +193,7 @@ def run_sweep(
             )
         if is_known := sweep.record_file.exists():
             _claim(sweep, held)
+        _check_has_no_strangers(sweep, grid)
         if is_known and not restart:
             if changes := _changes(old := sweep.read(), grid):
                 raise UserError(
@@ -171,6 +204,7 @@ def run_sweep(
                 notify("note: This sweep was given --all before, so it stops no run early.")
             stops_early = stops_early and old.stops_early
             if stops_early == old.stops_early and not old.failures and not next_round(sweep).pending:
+                _check_runs(grid, restart, None, notify)
                 return sweep_status(sweep)
         _warn_of_scores(grid, notify)
         pool = None if on_slurm else GpuPool(current_site(debug=False))

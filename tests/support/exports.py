@@ -22,5 +22,5 @@ def adapter_job(base, tmp_path, **keys):
 
 def merge(job, folder, precision="fp32"):
     folder.mkdir()
-    Export(model_spec(job), job, folder, 0, {}).from_adapter(precision)
+    Export(model_spec(job), job, folder, 0, {}).from_export(precision)
     return folder

@@ -1,4 +1,4 @@
-"""A stand-in for the Hub on loopback: every model is gated, and uploads go to `files`.
+"""A stand-in for the Hub on loopback: every model but `me/model` is gated, and uploads go to `files`.
 
 With `outage` set to a status, every question gets that answer.
 """
@@ -15,7 +15,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def _reply(self, status, body, **headers):
-        text = json.dumps(body).encode()
+        text = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
         for name, value in {
             "Content-Length": len(text),
@@ -26,9 +26,27 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else text)
 
+    def _own_repository(self):
+        """Answers about the repository `me/model`."""
+        hub, name = self.server, self.path.partition("/resolve/main/")[2]
+        if not hub.created:
+            return self._reply(404, {"error": "not found"}, X_Error_Code="RepoNotFound")
+        if name:
+            return self._reply(
+                200, hub.files[name], X_Repo_Commit=str(hub.commits).zfill(40), ETag=hub.commits
+            )
+        if "/tree/" in self.path:
+            return self._reply(
+                200, [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in hub.files]
+            )
+        private = hub.created.get("private") or hub.created.get("visibility") == "private"
+        return self._reply(200, {"id": "me/model", "private": private})
+
     def do_HEAD(self):
         if self.server.outage:
             return self._reply(self.server.outage, {"error": "not now"})
+        if "/me/model" in self.path:
+            return self._own_repository()
         return self._reply(401, {"error": "restricted"}, X_Error_Code="GatedRepo")
 
     def do_GET(self):
@@ -40,8 +58,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.path.endswith("/repos/create"):
-            hub.created = json.loads(body)
-            return self._reply(200, {"url": f"{hub.address}/me/{hub.created['name']}"})
+            hub.created = hub.created or json.loads(body)
+            return self._reply(200, {"url": f"{hub.address}/me/{json.loads(body)['name']}"})
         if "/preupload/" in self.path:
             files = [
                 {"path": file["path"], "uploadMode": "regular", "shouldIgnore": False}
@@ -52,7 +70,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(403, {"error": "Private repository storage limit reached"})
         if "/commit/" in self.path:
             parts = [json.loads(line) for line in body.splitlines()]
-            hub.files = {
+            hub.commits += 1
+            for part in (part for part in parts if part["key"] == "deletedFile"):
+                del hub.files[part["value"]["path"]]
+            hub.files |= {
                 p["value"]["path"]: base64.b64decode(p["value"]["content"])
                 for p in parts
                 if p["key"] == "file"
@@ -70,7 +91,7 @@ def fake_hub():
         hub.address = f"http://127.0.0.1:{hub.server_port}"
         hub.variables = {"HF_ENDPOINT": hub.address, "HF_TOKEN": "hf_test", "HF_HUB_DISABLE_XET": "1"}
         hub.role, hub.refuses_uploads, hub.created, hub.files = "write", False, None, {}
-        hub.outage, hub.pays = None, False
+        hub.outage, hub.pays, hub.commits = None, False, 0
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
             yield hub

@@ -1,7 +1,7 @@
 """Identifying the model that a run began from, so that its checkpoints are never put on top of another.
 
-A model on the Hub is identified by its commit. A folder is identified by its config and the checksums of its
-weights, which are read once and then remembered until a file is modified.
+A model on the Hub is identified by its commit. A folder is identified by its config, its own code and the
+checksums of its weights, which are read once and then remembered until a file is modified.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.model_files import ModelFiles, weight_files
+from shardrun.trainer.config.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles, weight_files
+from shardrun.trainer.config.user_code import source_checksum
 from shardrun.trainer.run.cache import remembered_checksum
 from shardrun.trainer.run.checksums import checksum, map_files
 from shardrun.trainer.run.files import read_json
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
 
 _ADAPTER = "adapter/"
 _COMMIT = "commit"
+_CODE = "code/"
+OVERRIDES = _ADAPTER + "overrides"
+# What format 3 added. An identity that was stored without one of these kinds is not compared in it.
+_NEWER_KINDS = (_CODE, OVERRIDES, "imported module ")
 # Keys that say where a config came from, or what is cached, and nothing about what the model computes.
 _INCIDENTAL_KEYS = (
     "_name_or_path", "transformers_version", "use_cache", "peft_version", "base_model_name_or_path", "revision",
@@ -33,9 +38,21 @@ def _content(path: Path) -> str:
         values = {key: value for key, value in read_json(path).items() if key not in _INCIDENTAL_KEYS}
         return checksum(json.dumps(values, sort_keys=True).encode())
     try:
-        return remembered_checksum(path)
+        return source_checksum(path) if path.suffix == ".py" else remembered_checksum(path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Give a complete model.") from None
+
+
+def _remote_code(folder: Path) -> set[Path]:
+    """The files of the classes that a folder's config names, and those that they import from it."""
+    classes = read_json(folder / "config.json").get("auto_map")
+    names = [name for name in classes.values() if isinstance(name, str)] if isinstance(classes, dict) else []
+    modules = {file for name in names if (file := folder / f"{name.rpartition('.')[0]}.py").is_file()}
+    if not modules:
+        return set()
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    return modules | {Path(file) for module in modules for file in get_relative_import_files(module)}
 
 
 def fingerprint(files: ModelFiles, ranks: Ranks | None = None) -> dict[str, str]:
@@ -48,11 +65,11 @@ def fingerprint(files: ModelFiles, ranks: Ranks | None = None) -> dict[str, str]
         found[_COMMIT] = files.revision
     else:
         paths = {name: files.folder / name for name in ("config.json", *weight_files(files.folder))}
+        paths |= {_CODE + file.name: file for file in sorted(_remote_code(files.folder))}
     if files.adapter:
-        paths |= {
-            _ADAPTER + name: files.adapter / name
-            for name in ("adapter_config.json", "adapter_model.safetensors")
-        }
+        paths |= {_ADAPTER + name: files.adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
+    if files.overrides:
+        found[OVERRIDES] = checksum(json.dumps(files.overrides, sort_keys=True).encode())
     mine = list(paths)[ranks.rank :: ranks.world_size] if ranks else list(paths)
     share = dict(zip(mine, map_files(_content, (paths[name] for name in mine)), strict=True))
     for part in ranks.all_gather(share) if ranks else [share]:
@@ -65,24 +82,26 @@ def without_adapter(parts: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in parts.items() if not name.startswith(_ADAPTER)}
 
 
-def check_same_model(
-    trained: Path, then: Mapping[str, str], now: Mapping[str, str], files: ModelFiles
-) -> None:
-    """Raises `UserError` if the fingerprint that a checkpoint or an export recorded differs from the model's.
+def changed_names(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """The names whose checksums differ. Empty if either side has none: it was not stored, or is not asked for."""
+    if not then or not now:
+        return []
+    unknown = [kind for kind in _NEWER_KINDS if not any(kind in name for name in then)]
+    names = (name for name in {**then, **now} if not any(kind in name for kind in unknown))
+    return sorted(name for name in names if then.get(name) != now.get(name))
 
-    One from before fingerprints recorded none, and passes.
-    """
-    changed = sorted(name for name in {*then, *now} if then.get(name) != now.get(name))
-    if not then or not changed:
-        return
+
+def describe_change(
+    changed: list[str], then: Mapping[str, str], now: Mapping[str, str], files: ModelFiles | None
+) -> str:
+    """Says in a clause how two fingerprints differ, given their `changed_names`."""
     name = changed[0]
+    if files is None:
+        return f"{name} has changed"
     if _COMMIT in changed:
-        what = f"{files.name} was at commit {then.get(_COMMIT)}, and is now at {now.get(_COMMIT)}"
-    elif files.adapter and name.startswith(_ADAPTER):
-        what = f"{files.adapter / name.removeprefix(_ADAPTER)} has changed"
-    else:
-        what = f"{files.folder / name} {'has changed' if name in now else 'is missing'}"
-    raise UserError(
-        f"The base model is not the one that {trained} was trained from: {what}. "
-        "Restore it or, to train on this one, set another `output` or pass --restart."
-    )
+        return f"{files.name} was at commit {then.get(_COMMIT)}, and is now at {now.get(_COMMIT)}"
+    if files.adapter and name == OVERRIDES:
+        return f"the model.config in {files.adapter / 'training_config.json'} has changed"
+    if files.adapter and name.startswith(_ADAPTER):
+        return f"{files.adapter / name.removeprefix(_ADAPTER)} has changed"
+    return f"{files.folder / name.removeprefix(_CODE)} {'has changed' if name in now else 'is missing'}"

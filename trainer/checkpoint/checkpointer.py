@@ -16,12 +16,12 @@ from shardrun.trainer.checkpoint.folder import Best, CheckpointState, checkpoint
 from shardrun.trainer.checkpoint.host_copy import HostCopy
 from shardrun.trainer.checkpoint.parts import own_parts, shards_of
 from shardrun.trainer.checkpoint.retention import rotate
+from shardrun.trainer.checkpoint.run_identity import RunIdentity
 from shardrun.trainer.checkpoint.tensors import SavedTensors
 from shardrun.trainer.config.identity import job_fingerprint
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.units import parse_duration
 from shardrun.trainer.data.examples import PreparedData
-from shardrun.trainer.data.row_encoder import ENCODER_VERSION
 from shardrun.trainer.memory.watch import is_out_of_memory
 from shardrun.trainer.run.events import Event, read_log
 from shardrun.trainer.run.folder import RunFolder
@@ -74,11 +74,11 @@ class Checkpointer:
     """
 
     def __init__(
-        self, job: Job, backend: Backend, data: PreparedData, sampler: Sampler, base_model: dict[str, str],
-        objective_inputs: dict[str, str], reporter: Reporter, unwatched: Callable[[], AbstractContextManager[None]],
+        self, job: Job, backend: Backend, data: PreparedData, sampler: Sampler, identity: RunIdentity,
+        reporter: Reporter, unwatched: Callable[[], AbstractContextManager[None]],
         in_background: bool,
     ) -> None:  # fmt: skip
-        self._base_model, self._objective_inputs = base_model, objective_inputs
+        self._identity = identity
         self._job, self._backend, self._data, self._sampler = job, backend, data, sampler
         self._run, self._reporter, self._unwatched = RunFolder.of(job), reporter, unwatched
         self._copy = HostCopy(backend.ranks.device) if in_background else None
@@ -111,12 +111,9 @@ class Checkpointer:
             precision=self._backend.plan.precision,
             best=best,
             job_fingerprint=job_fingerprint(self._job),
-            data_fingerprint=self._data.fingerprint,
-            encoder_version=ENCODER_VERSION,
             label_names=list(self._data.label_names),
             job=self._job.to_dict(),
-            base_model=self._base_model,
-            objective_inputs=self._objective_inputs,
+            **self._identity.as_fields(),
         )
 
     @activity("Saving")

@@ -11,20 +11,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import GenerationConfig
 
 from shardrun.trainer.backends.shards import FullTensor
-from shardrun.trainer.checkpoint import export_check
-from shardrun.trainer.checkpoint.base_model import check_same_model, fingerprint
+from shardrun.trainer.checkpoint import export_check, export_logits
 from shardrun.trainer.checkpoint.folder import CheckpointState
 from shardrun.trainer.checkpoint.layer_stream import LayerStream
 from shardrun.trainer.checkpoint.merging import as_trained, merged
 from shardrun.trainer.checkpoint.model_card import model_card
 from shardrun.trainer.checkpoint.older_readers import suit_older_readers
 from shardrun.trainer.checkpoint.published import copy_processor_files, keep_stored_layout, unloaded_tensors
+from shardrun.trainer.checkpoint.rounding import Rounding
+from shardrun.trainer.checkpoint.sharing import Ancestor, lineage, shareable, write_lineage
 from shardrun.trainer.checkpoint.tensors import SavedTensors
 from shardrun.trainer.checkpoint.weight_files import write_weights
 from shardrun.trainer.config.errors import UserError
@@ -40,32 +41,34 @@ from shardrun.trainer.model.stored_formats import Deferred
 from shardrun.trainer.run.disk import free_bytes, writing_to
 from shardrun.trainer.run.files import write_json, write_text
 from shardrun.trainer.run.ownership import Notify, print_note
+from shardrun.trainer.run.unrecorded import EXPORT_MARK
 
 Scores = dict[str, dict[str, float]]
 """The scores of each split, by split name and then by score name."""
+Loader = Callable[[torch.dtype, Rounding, bool], Any]
+"""Loads the trained model, given the dtype of its frozen weights, their rounding, and whether to load lazily."""
 
-_CAST_AT_ONCE = 2**24
+# With a larger standard deviation of the share of the update that is kept, 16 bits are too few to hold it.
+_MOST_CHANCE = 0.05
 
 
 def _first_line(error: Exception) -> str:
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
 
 
-def _cast(saved: FullTensor, dtype: torch.dtype) -> torch.Tensor:
-    """Reads a saved weight in `dtype`, without ever holding all of it in fp32."""
-    elements = range(math.prod(saved.shape))
-    values = torch.empty(len(elements), dtype=dtype)
-    for start in elements[::_CAST_AT_ONCE]:
-        values[start : start + _CAST_AT_ONCE] = saved.read(elements[start : start + _CAST_AT_ONCE])
-    return values.view(saved.shape)
+def _rounded(
+    name: str, saved: FullTensor, base: torch.Tensor | None, rounding: Rounding, dtype: torch.dtype
+) -> torch.Tensor:
+    """Reads a saved weight with the export's precision, without ever holding all of it in fp32."""
+    return rounding.read(name, saved.read, math.prod(saved.shape), base).view(saved.shape).to(dtype)
 
 
-def _trained_model(spec: ModelSpec, checkpoint: Path, state: CheckpointState, lazily: bool) -> Any:
-    """Loads the model with a verified checkpoint's adapter or, frozen and `Deferred`, its full weights."""
-    check_same_model(checkpoint, state.base_model, fingerprint(spec.files), spec.files)
-    model = load_on_host(spec, own_attention(spec, "sdpa"), DTYPES[state.precision], lazily).model
+def _trained_model(
+    spec: ModelSpec, saved: SavedTensors, dtype: torch.dtype, rounding: Rounding, lazily: bool
+) -> Any:
+    """Loads the model with a checkpoint's adapter or, frozen and `Deferred`, its full weights."""
+    model = load_on_host(spec, own_attention(spec, "sdpa"), dtype, lazily).model
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    saved = SavedTensors(checkpoint, state)
     saved.check_fits({name: parameter.shape for name, parameter in trained.items()})
     for name, values in saved.weights().items():
         if spec.lora:
@@ -73,9 +76,18 @@ def _trained_model(spec: ModelSpec, checkpoint: Path, state: CheckpointState, la
         else:
             path, _, own_name = name.rpartition(".")
             deferred = vars(model.get_submodule(path)).setdefault("deferred", {})
-            deferred[own_name] = Deferred(values.shape, partial(_cast, values))
+            base = None if own_name in deferred else trained[name].data
+            deferred[own_name] = Deferred(values.shape, partial(_rounded, name, values, base, rounding))
             trained[name].requires_grad_(False)
     return model
+
+
+class _Written(NamedTuple):
+    """What a full export must agree with. The logits are None where they are not compared."""
+
+    facts: dict[str, export_check.TensorFacts]
+    trained: torch.Tensor | None
+    base: torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -90,25 +102,27 @@ class Export:
     notify: Notify = print_note
     compares_logits: bool = True
     """False for a temporary export, whose logits the caller is about to compute anyway."""
+    precision: str | None = None
+    """The dtype of a full model's weights. None is the one that the run computed in."""
+    ancestors: list[Ancestor] | None = None
+    """The runs before this one. None means those that made the model of `spec`."""
 
     def from_checkpoint(self, checkpoint: Path, state: CheckpointState, merge: bool) -> None:
         """Writes the adapter or model of a verified checkpoint, with its tokenizer, job, scores and card."""
-        dtype = DTYPES[state.precision]
-        file_bytes = self._file_bytes(dtype)
+        load = partial(_trained_model, self.spec, SavedTensors(checkpoint, state))
         if self.spec.lora and not merge:
-            self._adapter([_trained_model(self.spec, checkpoint, state, lazily=True)], dtype, file_bytes)
+            self._adapter(load, DTYPES[state.precision])
         else:
-            self._full_model(
-                [_trained_model(self.spec, checkpoint, state, bool(file_bytes))], dtype, file_bytes
-            )
+            self._full_model(load, DTYPES[state.precision])
 
-    def from_adapter(self, precision: str) -> None:
-        """Merges an exported adapter into its base model. `spec` has that adapter as its model."""
-        dtype, attention = DTYPES[precision], own_attention(self.spec, "sdpa")
-        file_bytes = self._file_bytes(dtype)
-        self._full_model(
-            [load_on_host(self.spec, attention, dtype, bool(file_bytes)).model], dtype, file_bytes
-        )
+    def from_export(self, precision: str) -> None:
+        """Writes the model of `spec` as a full model, with any adapter merged. It was trained in `precision`."""
+
+        def load(dtype: torch.dtype, _: Rounding, lazily: bool) -> Any:
+            model = load_on_host(self.spec, own_attention(self.spec, "sdpa"), dtype, lazily).model
+            return model if self.spec.files.adapter else model.requires_grad_(False)
+
+        self._full_model(load, DTYPES[precision])
 
     def _file_bytes(self, dtype: torch.dtype) -> int | None:
         """The size of the model's files, or None if it fits in one and so is held whole."""
@@ -116,45 +130,70 @@ class Export:
         size = export_file_bytes(limit_bytes(limit, local_host().memory) if limit else None)
         return size if empty_model(self.spec).num_parameters() * dtype.itemsize > size else None
 
-    def _adapter(self, holder: list[Any], dtype: torch.dtype, file_bytes: int | None) -> None:
-        """`holder` has the only reference to the model, so that it can be freed before the export is loaded."""
-        model = holder.pop()
-        self._check_room(sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad))
-        self.write(model, partial(model.save_pretrained, self.folder, save_embedding_layers=False))
-        export_check.check_adapter(self.folder, model)
-        if not self.compares_logits:
-            return
-        wanted = self._trained_logits(model, LayerStream(model, dtype, file_bytes), dtype)
-        del model
+    def _adapter(self, load: Loader, dtype: torch.dtype) -> None:
+        file_bytes = self._file_bytes(dtype)
+        wanted = self._write_adapter(load(dtype, Rounding(dtype, self.spec.seed), True), dtype, file_bytes)
         gc.collect()
         if wanted is not None:
             loaded = export_check.load_adapter(self.folder, self.spec, dtype, bool(file_bytes))
-            found = export_check.example_logits(
-                loaded, LayerStream(loaded, dtype, file_bytes), self.spec, dtype
-            )
-            export_check.check_logits(wanted, found, dtype)
+            stream = LayerStream(loaded, dtype, file_bytes)
+            found = export_logits.example_logits(loaded, stream, self.spec)
+            export_logits.check_logits(wanted, found, dtype)
+            if export_logits.logit_error(wanted, found) > export_logits.FP32_NOISE:
+                export_logits.check_change(
+                    export_logits.base_logits(loaded, stream, self.spec), wanted, found
+                )
 
-    def _full_model(self, holder: list[Any], dtype: torch.dtype, file_bytes: int | None) -> None:
-        """`holder` is as for `_adapter`."""
-        wanted, facts = self._write_full_model(holder.pop(), dtype, file_bytes)
+    def _write_adapter(self, model: Any, dtype: torch.dtype, file_bytes: int | None) -> torch.Tensor | None:
+        """Returns the trained model's logits."""
+        self._check_room(sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad))
+        wanted, in_bf16 = None, export_logits.Bf16Share()
+        if self.compares_logits:
+            with in_bf16.watching(model):
+                wanted = self._trained_logits(model, LayerStream(model, dtype, file_bytes))
+        save = partial(model.save_pretrained, self.folder, save_embedding_layers=False)
+        self.write(model, save, in_bf16.share)
+        export_check.check_adapter(self.folder, model)
+        return wanted
+
+    def _full_model(self, load: Loader, trained_in: torch.dtype) -> None:
+        dtype = DTYPES[self.precision] if self.precision else trained_in
+        # The weights keep all their bits until they are rounded, once.
+        held, rounding = torch.promote_types(trained_in, dtype), Rounding(dtype, self.spec.seed)
+        file_bytes = self._file_bytes(held)
+        written = self._write_full_model(load(held, rounding, bool(file_bytes)), trained_in, held, rounding)
         gc.collect()
+        export_check.check_update_is_kept(rounding)
         loaded = export_check.load_model(self.folder, self.spec, dtype, bool(file_bytes))
         stream = LayerStream(loaded, dtype, file_bytes)
-        found = None if wanted is None else export_check.example_logits(loaded, stream, self.spec, dtype)
-        export_check.check_model(loaded, stream, facts)
-        if wanted is not None and found is not None:
-            export_check.check_logits(wanted, found, dtype)
+        found = None if written.trained is None else export_logits.example_logits(loaded, stream, self.spec)
+        export_check.check_model(loaded, stream, written.facts)
+        if not (holds_update := rounding.kept()[1] <= _MOST_CHANCE):
+            self.notify(
+                "warning: Training changed the weights too little for 16 bits to hold the change reliably. "
+                "`shardrun export RUN --dtype fp32` keeps all of it."
+            )
+        if written.trained is not None and found is not None:
+            export_logits.check_logits(written.trained, found, dtype)
+            if written.base is not None and holds_update:
+                export_logits.check_change(written.base, written.trained, found)
 
     def _write_full_model(
-        self, model: Any, dtype: torch.dtype, file_bytes: int | None
-    ) -> tuple[torch.Tensor | None, dict[str, export_check.TensorFacts]]:
-        """Returns the trained model's logits, and the facts of the parameters that were written."""
-        self._check_room(sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize)
-        stream, facts = LayerStream(model, dtype, file_bytes), dict[str, export_check.TensorFacts]()
+        self, model: Any, trained_in: torch.dtype, held: torch.dtype, rounding: Rounding
+    ) -> _Written:
+        self._check_room(sum(parameter.numel() for parameter in model.parameters()) * rounding.dtype.itemsize)
+        file_bytes, facts = self._file_bytes(held), dict[str, export_check.TensorFacts]()
+        stream, base = LayerStream(model, held, file_bytes), None
         if has_adapter := base_of(model) is not model:
-            as_trained(model, stream, self.spec, dtype)
-        wanted = self._trained_logits(model, stream, dtype) if self.compares_logits else None
-        model = merged(model, dtype, stream) if has_adapter else model
+            as_trained(model, stream, self.spec, trained_in)
+        wanted = self._trained_logits(model, stream) if self.compares_logits else None
+        if has_adapter:
+            base = None if wanted is None else export_logits.base_logits(model, stream, self.spec)
+            model = merged(model, rounding, stream)
+        rounding.round_parameters(model)
+        for path, layer in model.named_modules():
+            if layer in stream.after_loading:
+                stream.after_loading[layer].append(partial(rounding.round_parameters, layer, path))
         if file_bytes:
             keep_stored_layout(model, self.spec)
 
@@ -165,7 +204,7 @@ class Export:
                 yield part
 
         self.write(model, partial(write_weights, model, parts(), self.folder))
-        return wanted, facts
+        return _Written(facts, wanted, base)
 
     def _check_room(self, needed: int) -> None:
         if needed > (free := free_bytes(self.folder)):
@@ -174,11 +213,11 @@ class Export:
                 f"with {format_size(free)} free. Free some space, or give `shardrun export` another --out."
             )
 
-    def _trained_logits(self, model: Any, stream: LayerStream, dtype: torch.dtype) -> torch.Tensor | None:
+    def _trained_logits(self, model: Any, stream: LayerStream) -> torch.Tensor | None:
         """Returns the trained model's logits on the example or, after saying why they cannot be had, None."""
         if (obstacle := export_check.why_no_room_for(stream.running_bytes(model), self.job)) is None:
             try:
-                logits = export_check.example_logits(model, stream, self.spec, dtype)
+                logits = export_logits.example_logits(model, stream, self.spec)
             except Exception as error:  # A model's own kernels may need a GPU.
                 obstacle = f"the trained model does not run on a CPU ({_first_line(error)})"
             else:
@@ -188,8 +227,11 @@ class Export:
         self.notify(f"note: The export's tensors are checked, but its logits are not compared: {obstacle}.")
         return None
 
-    def write(self, model: Any, save_weights: Callable[[], object] | None) -> None:
-        """Writes a PEFT or Transformers model's files, unchecked. `save_weights` writes those and the config."""
+    def write(self, model: Any, save_weights: Callable[[], object] | None, bf16_share: float = 1.0) -> None:
+        """Writes a PEFT or Transformers model's files, unchecked. `save_weights` writes those and the config.
+
+        `bf16_share` is how much of an adapter's output PEFT keeps in bf16.
+        """
         spec, job, folder, base = self.spec, self.job, self.folder, base_of(model)
         own = copy.deepcopy(base.generation_config) if spec.generates else None
         if own is not None:
@@ -201,6 +243,10 @@ class Export:
             base.generation_config = GenerationConfig()
         if base is not model and (job.traits.has_classes or job.traits.has_own_head):
             base.config.save_pretrained(folder)  # An adapter's own config has no place for the labels' names.
+        if base is not model:  # PEFT writes a set in an order that differs between processes.
+            for key, value in vars(model.active_peft_config).items():
+                if isinstance(value, set):
+                    setattr(model.active_peft_config, key, sorted(value))
         if save_weights:
             save_weights()
         else:
@@ -210,12 +256,19 @@ class Export:
         spec.tokenizer.hf.save_pretrained(folder)
         copy_processor_files(spec, folder)
         suit_older_readers(spec, folder)
-        write_json(folder / "training_config.json", job.to_dict())
+        values = job.to_dict()
+        values["model"]["config"] = spec.overrides
+        write_json(folder / EXPORT_MARK, shareable(values))
+        write_lineage(
+            folder, lineage(spec.files, job.model.name) if self.ancestors is None else self.ancestors
+        )
         flat = {
             f"{split}_{name}": value for split, found in self.scores.items() for name, value in found.items()
         }
         write_json(folder / "metrics.json", {"step": self.step, **flat})
-        write_text(folder / "README.md", model_card(job, spec, folder, self.step, self.scores))
+        write_text(
+            folder / "README.md", model_card(job, spec, folder, self.step, self.scores, bf16_share=bf16_share)
+        )
 
 
 def rehearse_export(spec: ModelSpec, job: Job) -> None:
@@ -228,11 +281,11 @@ def rehearse_export(spec: ModelSpec, job: Job) -> None:
             if spec.generates and (spec.files.folder / "generation_config.json").exists():
                 base_of(model).generation_config = GenerationConfig.from_pretrained(spec.files.folder)
             if spec.lora and job.export.merge:
-                model = merged(model, torch.float32)
+                model = merged(model, Rounding(torch.float32, spec.seed))
             Export(spec, job, Path(scratch.name), 0, {}).write(model, None)
     except UserError:
         raise
-    except Exception as error:
+    except Exception as error:  # Transformers validates a config as it saves it, with errors of many types.
         raise UserError(
             f"This job's result could not be exported after training: {_first_line(error)}. Correct model.config, "
             f"export.merge, or config.json or generation_config.json in {spec.files.folder}."

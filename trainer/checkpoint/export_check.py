@@ -1,7 +1,7 @@
 """Checking an export against the model that it was made from, before it gets its name.
 
-Two things are compared. Each tensor's name, shape, dtype and checksum are, one tensor at a time. So are the
-logits on a short example, with the export loaded by Transformers and PEFT. A large model is run a layer at a time.
+Each tensor's name, shape, dtype and checksum are compared, one tensor at a time, with the export loaded by
+Transformers and PEFT. Rounded weights must hold the change from the base model. `export_logits` compares outputs.
 """
 
 import warnings
@@ -17,20 +17,18 @@ from safetensors import safe_open
 from torch import Tensor
 
 from shardrun.trainer.checkpoint.layer_stream import LayerStream
+from shardrun.trainer.checkpoint.rounding import Rounding
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import ModelFiles
 from shardrun.trainer.config.units import format_size, limit_bytes
 from shardrun.trainer.memory.host import local_host
 from shardrun.trainer.model.loading import load_on_host, own_attention
-from shardrun.trainer.model.skeleton import base_of
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.checksums import checksum
 
-_EXAMPLE = "The quick brown fox jumps over the lazy dog."
-_MOST_TOKENS = 24
-# The largest `logit_error` that rounding explains. A merge rounds every adapted weight once more.
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
+LEAST_KEPT = 0.9
+"""The share of what was learned below which it counts as lost."""
 
 
 class ExportError(UserError):
@@ -144,33 +142,8 @@ def why_no_room_for(weight_bytes: int, job: Job) -> str | None:
     return f"running it takes {format_size(needed)} of host memory, and {format_size(max(room, 0))} is free"
 
 
-def example_logits(model: Any, stream: LayerStream, spec: ModelSpec, dtype: torch.dtype) -> Tensor:
-    """Runs a short example on the CPU, with the added tokens in it. Returns (positions, logits) in fp32."""
-    tokens, trained = spec.tokenizer.hf.encode(_EXAMPLE), spec.tokenizer.trained_token_ids
-    ids = torch.tensor([[*[tokens[0], *trained[:4], *tokens[1:-1]][: _MOST_TOKENS - 1], tokens[-1]]])
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    if spec.generates and spec.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = ids
-    # Autocast's cache would keep each layer's cast weights.
-    autocast = torch.autocast("cpu", dtype, enabled=dtype != torch.float32, cache_enabled=False)
-    with torch.no_grad(), autocast, stream.running():
-        output = base_of(model).eval()(**inputs)
-    parts = [output[name] for name in ("logits", "start_logits", "end_logits") if name in output]
-    return torch.cat([part.reshape(-1, part.shape[-1]) for part in parts]).float()
-
-
-def logit_error(wanted: Tensor, found: Tensor) -> float:
-    """Returns the RMS difference at the median position, over the logits' standard deviation there or 1 if larger.
-
-    It is the median because rounding can send a single token to another expert.
-    """
-    difference = (found - wanted).square().mean(dim=1).sqrt().nan_to_num(torch.inf)
-    return float((difference / wanted.std(dim=1, correction=0).clamp(min=1)).median())
-
-
-def check_logits(wanted: Tensor, found: Tensor, dtype: torch.dtype) -> None:
-    """Raises `ExportError` if the export's `example_logits` differ from the trained model's by more than rounding."""
-    if wanted.shape != found.shape:
-        raise ExportError(f"its logits have the shape {tuple(found.shape)}, not {tuple(wanted.shape)}")
-    if (error := logit_error(wanted, found)) > _TOLERANCES[dtype]:
-        raise ExportError(f"its logits differ from the trained model's by {error:.2g} of their spread")
+def check_update_is_kept(rounding: Rounding) -> None:
+    """Raises `ExportError` if the rounded weights have lost more of their change from the base than chance explains."""
+    share, deviation = rounding.kept()
+    if share < LEAST_KEPT - 6 * deviation:
+        raise ExportError(f"its weights have {share:.0%} of the change from the base model")

@@ -1,28 +1,22 @@
-"""Checkpoint folders: their `state.json`, finding them, and checking that a job may resume one."""
+"""Checkpoint folders: their `state.json`, and finding them."""
 
 import json
 import re
-from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.open_keys import as_begun
-from shardrun.trainer.data.corrections import CORRECTIONS
 from shardrun.trainer.run.checksums import is_sealed, sealed
 from shardrun.trainer.run.events import Event
 from shardrun.trainer.run.files import read_json, sync, to_json, write_json
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import Written, is_inside
 
-if TYPE_CHECKING:  # It would bring NumPy into the quick commands.
-    from shardrun.trainer.data.examples import PreparedData
-
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE_FILE = "state.json"
 EVENTS_FILE = "events.json"
 INDEX_FILE = "index.json"
@@ -64,13 +58,15 @@ class CheckpointState(BaseModel):
     label_names: list[str] = []
     job: dict[str, Any]
     tensors: dict[str, str] = {}
-    """In format 1, maps `<key>/<parameter name>` to the file that holds that full tensor. Format 2 has an `index`."""
+    """In format 1, maps `<key>/<parameter name>` to the file that holds that full tensor. Others have an `index`."""
     files: dict[str, Written] = {}
     """Each of the checkpoint's other files, with its checksum. Empty in a checkpoint from before checksums."""
     base_model: dict[str, str] = {}
     """The `base_model.fingerprint` of the model that the run began from. Empty in such a checkpoint too."""
     objective_inputs: dict[str, str] = {}
     """A checksum of the user's objective, and of each file of a teacher or another reference, by what it is."""
+    tokenizer: dict[str, str] = {}
+    """A checksum of each of the tokenizer's files, and of the chat template. Empty before format 3."""
 
 
 def checkpoint_path(run: RunFolder, step: int) -> Path:
@@ -109,6 +105,14 @@ def latest_checkpoint(run: RunFolder) -> Path | None:
             return folder
     if findings:
         raise none_is_sound(findings)
+    return None
+
+
+def newest_state(run: RunFolder) -> CheckpointState | None:
+    """Returns the state of the newest checkpoint that has a readable one, if there is any."""
+    for folder in reversed(step_folders(run.checkpoints).values()):
+        with suppress(DamagedCheckpoint):
+            return read_state(folder)
     return None
 
 
@@ -157,59 +161,3 @@ def read_state(folder: Path) -> CheckpointState:
 def saved_events(folder: Path, state: CheckpointState) -> list[Event]:
     """Returns the run's events as they were when this checkpoint was saved, if it holds them."""
     return read_json(folder / EVENTS_FILE)["events"] if EVENTS_FILE in state.files else []
-
-
-def check_same_job(folder: Path, state: CheckpointState, job: Job) -> None:
-    """Raises `UserError` if the job differs from the checkpoint's in a key that a resume may not change."""
-    if changed := changed_keys(as_begun(Job.model_validate(state.job), state.job), as_begun(job, state.job)):
-        raise UserError(
-            f"{folder} belongs to another job: {'; '.join(changed)}. "
-            "Undo that to resume, set another `output`, or pass --restart to delete the old run."
-        )
-
-
-def check_same_objective(folder: Path, state: CheckpointState, inputs: Mapping[str, str]) -> None:
-    """Raises `UserError` if the `objective_inputs` are not those that the checkpoint was trained with."""
-    then = state.objective_inputs
-    if changed := [name for name in {**then, **inputs} if then.get(name) != inputs.get(name)]:
-        raise UserError(
-            f"{changed[0]} has changed since {folder} was saved. Restore it to resume, "
-            "set another `output`, or pass --restart."
-        )
-
-
-def _check_corrections(
-    folder: Path, state: CheckpointState, job: Job, corrections: Mapping[str, int]
-) -> None:
-    """For examples that differ from the checkpoint's. Passes only if corrections explain it, and the job accepts."""
-    newer = [
-        f"  {CORRECTIONS[name].description} ({f'{rows:,} of the training rows' if rows else 'held-out rows only'})"
-        for name, rows in corrections.items()
-        if CORRECTIONS[name].version > state.encoder_version
-    ]
-    if not newer:
-        raise UserError(
-            f"{folder} was trained on other examples: the contents of data.train, data.eval or data.test, or the "
-            "tokenizer, have changed. Restore them to resume, set another `output`, or pass --restart."
-        )
-    if not job.checkpoint.accept_corrections:
-        lines = [
-            f"{folder} was trained before shardrun corrected how some of these rows are read:",
-            *newer,
-            "To go on from it with the corrected rows, set checkpoint.accept_corrections=true; the curve will differ "
-            "from here on. To train on them from the start, pass --restart. `eval` and `export` work as they are.",
-        ]
-        raise UserError("\n".join(lines))
-
-
-def check_same_data(
-    folder: Path, state: CheckpointState, job: Job, data: "PreparedData", total_steps: int
-) -> None:
-    """Raises `UserError` if the checkpoint was trained on other examples, or is past the job's last step."""
-    if state.data_fingerprint != data.fingerprint:
-        _check_corrections(folder, state, job, data.corrections)
-    if state.step > total_steps:
-        raise UserError(
-            f"{folder} is at step {state.step}, past this job's {total_steps} steps. "
-            "Raise train.max_steps or train.epochs, or pass --restart."
-        )

@@ -1,19 +1,27 @@
 """Pushing an export to the Hugging Face Hub."""
 
 import glob
+import re
 import sys
+import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import HfApi, errors, get_token
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 
+from shardrun.trainer.checkpoint.sharing import public_name, shareable
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.model_files import outage
+from shardrun.trainer.config.model_files import ADAPTER_CONFIG, outage
 from shardrun.trainer.config.units import format_size
-from shardrun.trainer.run.ownership import README, RECORD_FILE
+from shardrun.trainer.run.files import read_json, write_json
+from shardrun.trainer.run.ownership import README, RECORD_FILE, Written, read_record, write_record
+from shardrun.trainer.run.unrecorded import EXPORT_MARK
 
 _FREE_PRIVATE_BYTES = 100 * 10**9
+# The files by which Transformers and PEFT decide what a repository holds.
+_WEIGHTS = re.compile(r"adapter_config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 class PushError(Exception):
@@ -25,8 +33,19 @@ def _reason(error: Exception) -> str:
     return text.strip().partition("\n")[0].rstrip(".")
 
 
-def check_push(repository: str) -> int | None:
-    """Checks that there is a Hub token that may write to the repository.
+def _why_not_private(repository: str) -> str | None:
+    """Says why a push that is meant to be private would not be, if the repository exists and is public."""
+    with suppress(errors.RepositoryNotFoundError):
+        if not HfApi().repo_info(repository).private:
+            return (
+                f"{repository} is public. Name another repository or, to publish there, set export.private=false "
+                "or pass --public to `shardrun export`"
+            )
+    return None
+
+
+def check_push(repository: str, private: bool) -> int | None:
+    """Checks that there is a Hub token that may write to the repository, and that it is as private as asked.
 
     Returns the owner's private storage quota in bytes if the account is known to be a free one, or else None.
     """
@@ -40,7 +59,9 @@ def check_push(repository: str) -> int | None:
         raise UserError("export.hub needs a token that may write. Set HF_TOKEN, or run `hf auth login`.")
     try:
         account = HfApi().whoami()
-    except Exception as error:
+        whole_name = repository if "/" in repository else f"{account['name']}/{repository}"
+        obstacle = _why_not_private(whole_name) if private else None
+    except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
         if cause := outage(error):
             print(f"warning: export.hub: the token could not be checked: {cause}.", file=sys.stderr)
             return None
@@ -54,6 +75,8 @@ def check_push(repository: str) -> int | None:
     if owner.lower() not in owners:
         names = ", ".join(entry["name"] for entry in owners.values())
         raise UserError(f"export.hub: the token cannot write to {owner}. Use one of: {names}.")
+    if obstacle:
+        raise UserError(f"export.hub: {obstacle}.")
     pays = any(owners[owner.lower()].get(key) for key in ("isPro", "isEnterprise", "plan"))
     return None if pays else _FREE_PRIVATE_BYTES
 
@@ -68,23 +91,74 @@ def warn_of_quota(export_bytes: int, quota: int | None) -> None:
         )
 
 
-def push(folder: Path, repository: str, private: bool, only: Iterable[str] | None = None) -> str:
-    """Uploads the folder and returns the repository's URL. Pushing again uploads only what is missing.
+def _stage(folder: Path, names: list[str], staging: Path) -> None:
+    """Links the files into an empty folder, with the two that may hold local paths written anew without them."""
+    for name in names:
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / name).symlink_to((folder / name).absolute())
+    job, adapter = read_json(folder / EXPORT_MARK), read_json(folder / ADAPTER_CONFIG)
+    base = public_name(adapter.get("base_model_name_or_path") or "")
+    public = {
+        EXPORT_MARK: (job, shareable(job)),
+        ADAPTER_CONFIG: (adapter, adapter | {"base_model_name_or_path": base}),
+    }
+    record = read_record(folder / RECORD_FILE)
+    for name, (values, shared) in public.items():
+        if name in names and values != shared:
+            write_json(staging / name, shared)
+            if record:
+                record.files[name] = Written.of(staging / name)
+                write_record(staging / RECORD_FILE, record)
 
-    `only` names an export's own files, so that what the user keeps beside them is not published unasked.
+
+def _outdated(api: HfApi, repository: str, names: list[str]) -> list[str]:
+    """The files that an earlier push left in the repository, and that this one does not replace.
+
+    Raises `UserError` if another tool's weights are there, which would be loaded with or instead of these.
     """
-    patterns = None if only is None else [glob.escape(name) for name in (*only, README, RECORD_FILE)]
+    there = set(api.list_repo_files(repository))
+    weights = {name for name in there if _WEIGHTS.fullmatch(name)}
+    if EXPORT_MARK not in there:
+        if (left := weights - set(names)) and any(map(_WEIGHTS.fullmatch, names)):
+            raise UserError(
+                f"it holds {min(left)}, which shardrun did not push, and which would be loaded in place of this model "
+                "or on top of it. Delete that there, or name another repository"
+            )
+        return []
+    record = read_record(Path(api.hf_hub_download(repository, RECORD_FILE))) if RECORD_FILE in there else None
+    return sorted((weights | set(record.files if record else ())) & there - set(names))
+
+
+def push(folder: Path, repository: str, private: bool, only: Iterable[str] | None = None) -> str:
+    """Uploads the folder in place of any earlier push, and returns the repository's URL.
+
+    `only` names an export's own files, so that what the user keeps beside them is not published unasked. Pushing
+    again uploads only what is missing.
+    """
+    names = list(
+        filter_repo_objects(
+            (path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()),
+            allow_patterns=None
+            if only is None
+            else [glob.escape(name) for name in (*only, README, RECORD_FILE)],
+            ignore_patterns=["kept/*", "kept-*/*", ".*.partial-*"],
+        )
+    )
     try:
         api = HfApi()
         created = api.create_repo(repository, private=private, exist_ok=True)
-        api.upload_folder(
-            repo_id=created.repo_id,
-            folder_path=folder,
-            allow_patterns=patterns,
-            ignore_patterns=["kept/*", "kept-*/*", ".*.partial-*"],
-            commit_message="Upload the fine-tuned model",
-        )
-    except Exception as error:
+        if private and (obstacle := _why_not_private(created.repo_id)):
+            raise UserError(obstacle)
+        outdated = _outdated(api, created.repo_id, names)
+        with tempfile.TemporaryDirectory(prefix="shardrun-") as staging:
+            _stage(folder, names, Path(staging))
+            api.upload_folder(
+                repo_id=created.repo_id,
+                folder_path=staging,
+                delete_patterns=[glob.escape(name) for name in outdated] or None,
+                commit_message="Upload the fine-tuned model",
+            )
+    except Exception as error:  # As in `check_push`.
         reason = _reason(error)
         full = private and "storage" in reason.lower()
         remedy = "Free some private storage, or make the repository public; then " * full

@@ -1,7 +1,7 @@
 """Keeps a large model's layers out of host memory while it is exported, and loads a few of them at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,6 +21,30 @@ class _Weight(NamedTuple):
     load: Callable[[torch.dtype], Tensor]
 
 
+def _tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _narrow(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
+
+
+def _widened_bytes(tensors: Iterable[Tensor]) -> int:
+    return 4 * sum(tensor.numel() for tensor in _narrow(tensors))
+
+
+@contextmanager
+def _in_fp32(tensors: Iterable[Tensor]) -> Iterator[None]:
+    originals = [(tensor, tensor.data) for tensor in _narrow(tensors)]
+    try:
+        for tensor, values in originals:
+            tensor.data = values.float()
+        yield
+    finally:
+        for tensor, values in originals:
+            tensor.data = values
+
+
 class LayerStream:
     """Gives a model's frozen weights their values in `dtype`: those outside the layers now, the others on demand.
 
@@ -32,7 +56,8 @@ class LayerStream:
     def __init__(self, model: nn.Module, dtype: torch.dtype, file_bytes: int | None) -> None:
         self._dtype, self._file_bytes = dtype, file_bytes or 0
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-        layers = layers_of(model) if file_bytes else []
+        self._layers = layers_of(model)
+        layers = self._layers if file_bytes else []
         own = [layer for layer in layers if all(uses[parameter] == 1 for parameter in layer.parameters())]
         self._weights = {layer: list(self._set_aside(layer)) for layer in own}
         self.after_loading: dict[nn.Module, list[Callable[[], object]]] = {layer: [] for layer in own}
@@ -72,15 +97,29 @@ class LayerStream:
     def running_bytes(self, model: nn.Module) -> int:
         """The most bytes of weights that a forward pass holds at once."""
         held = sum(parameter.nbytes for parameter in model.parameters() if not parameter.is_meta)
-        return held + max(map(self._nbytes, self._weights), default=0)
+        largest = max((_widened_bytes(layer.parameters()) for layer in self._layers), default=0)
+        widened = _widened_bytes(self._outside_layers(model)) + largest
+        return held + max(map(self._nbytes, self._weights), default=0) + widened
+
+    def _outside_layers(self, model: nn.Module) -> list[Tensor]:
+        inside = {id(tensor) for layer in self._layers for tensor in _tensors(layer)}
+        return [tensor for tensor in _tensors(model) if id(tensor) not in inside]
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """A context in which the model can be called: each layer is loaded for its own forward pass."""
-        with ExitStack() as hooks:
-            for layer in self._weights:
-                hooks.enter_context(layer.register_forward_pre_hook(self._load))
-                hooks.enter_context(layer.register_forward_hook(self._unload, always_call=True))
+    def running(self, model: nn.Module) -> Iterator[None]:
+        """A context in which the model computes in fp32. Each layer is loaded and widened for its own forward pass."""
+        current = ExitStack()
+
+        def enter(layer: nn.Module, *_: Any) -> None:
+            if layer in self._weights:
+                self._load(layer)
+                current.callback(self._unload, layer)
+            current.enter_context(_in_fp32(_tensors(layer)))
+
+        with ExitStack() as hooks, _in_fp32(self._outside_layers(model)):
+            for layer in dict.fromkeys(self._layers):
+                hooks.enter_context(layer.register_forward_pre_hook(enter))
+                hooks.enter_context(layer.register_forward_hook(lambda *_: current.close(), always_call=True))
             yield
 
     def _files(self) -> list[list[nn.Module]]:

@@ -12,6 +12,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from shardrun.trainer.checkpoint.layer_stream import LayerStream
+from shardrun.trainer.checkpoint.rounding import Rounding
+from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.model.experts import replaceable_experts
 from shardrun.trainer.model.quantization import round_trip
 from shardrun.trainer.model.quantized_stack import round_trip_stack
@@ -19,9 +21,9 @@ from shardrun.trainer.model.skeleton import base_of, quantizable
 from shardrun.trainer.model.spec import ModelSpec
 
 
-def _round_trip_stacks(experts: nn.Module, names: tuple[str, ...], kind: str) -> None:
+def _round_trip_stacks(experts: nn.Module, names: tuple[str, ...], kind: str, dtype: torch.dtype) -> None:
     for stack in map(experts.get_parameter, names):
-        stack.data = round_trip_stack(stack.data, kind)
+        stack.data = round_trip_stack(stack.data.to(dtype), kind)
 
 
 def as_trained(model: Any, stream: LayerStream, spec: ModelSpec, dtype: torch.dtype) -> None:
@@ -35,21 +37,47 @@ def as_trained(model: Any, stream: LayerStream, spec: ModelSpec, dtype: torch.dt
     for path, experts in ({} if spec.settings.legacy else replaceable_experts(base)).items():
         if experts.can_quantize:
             module = base.get_submodule(path)
-            roundings[module] = partial(_round_trip_stacks, module, experts.stack_names, kind)
+            roundings[module] = partial(_round_trip_stacks, module, experts.stack_names, kind, dtype)
     for layer, actions in stream.after_loading.items():
         actions.extend(roundings.pop(module) for module in layer.modules() if module in roundings)
     for rounding in roundings.values():
         rounding()
 
 
-def _merge_on_loading(stream: LayerStream) -> None:
+def _merge_layer(adapter: Any, path: str, rounding: Rounding) -> None:
+    """Merges one layer's adapter in fp32, and rounds the sum. `path` is the layer's in the merged model."""
+    layer = adapter.get_base_layer()
+    names = [getattr(adapter, "parameter_name", "weight")]
+    if any(getattr(adapter, "lora_bias", {}).values()):
+        names.append("bias")
+    before = {name: layer.get_parameter(name).data for name in names}
+    for name, values in before.items():
+        layer.get_parameter(name).data = values.to(torch.float32, copy=True)
+    adapter.merge()
+    for name, values in before.items():
+        parameter = layer.get_parameter(name)
+        parameter.data = rounding.rounded(f"{path}.{name}", parameter.data, values)
+
+
+def _adapters(module: nn.Module, prefix: str = "") -> dict[str, Any]:
+    return {
+        path: each for path, each in module.named_modules(prefix=prefix) if isinstance(each, BaseTunerLayer)
+    }
+
+
+def _merged_path(path: str) -> str:
+    """The adapters of one module's stacks are nested, each as the `base_layer` of the next."""
+    return path.replace(".base_layer", "")
+
+
+def _merge_on_loading(base: nn.Module, stream: LayerStream, rounding: Rounding) -> None:
     """Takes the adapters out of the layers that are loaded on demand, and merges them whenever one is."""
+    paths = {module: path for path, module in base.named_modules()}
     for layer, actions in stream.after_loading.items():
-        adapters = {path: each for path, each in layer.named_modules() if isinstance(each, BaseTunerLayer)}
-        for path, adapter in adapters.items():
-            actions.append(adapter.merge)
-            if not path.endswith(".base_layer"):  # The adapters of one module's stacks are nested.
-                layer.set_submodule(path, adapter.get_base_layer())
+        for path, adapter in _adapters(layer, paths[layer]).items():
+            actions.append(partial(_merge_layer, adapter, _merged_path(path), rounding))
+            if path == _merged_path(path):
+                base.set_submodule(path, adapter.get_base_layer())
 
 
 def _untie_adapted(model: Any) -> None:
@@ -70,20 +98,37 @@ def _untie_adapted(model: Any) -> None:
         part.tie_word_embeddings = False
 
 
-def merged(model: Any, dtype: torch.dtype, stream: LayerStream | None = None) -> Any:
-    """Returns the Transformers model with its adapter merged in, all in `dtype`. The PEFT model is used up."""
+def check_can_merge(model: Any) -> None:
+    """Raises `UserError` if an adapter has a bias of its own, and its layer has none to add it to."""
+    for path, adapter in _adapters(base_of(model)).items():
+        if any(getattr(adapter, "lora_bias", {}).values()) and adapter.get_base_layer().bias is None:
+            raise UserError(
+                f"This adapter cannot be merged: it adds a bias (lora_bias) to {path}, which has none. "
+                "Use it unmerged."
+            )
+
+
+def merged(model: Any, rounding: Rounding, stream: LayerStream | None = None) -> Any:
+    """Returns the Transformers model with its adapter merged in. The PEFT model is used up.
+
+    Each merged weight is rounded once, from fp32. Without a `stream` the model is on the meta device.
+    """
+    check_can_merge(model)
     _untie_adapted(model)
+    base = base_of(model)
     if stream:
-        _merge_on_loading(stream)
-    config = base_of(model).config
-    was_tied = getattr(config, "tie_word_embeddings", False)
+        _merge_on_loading(base, stream, rounding)
+        for path, adapter in _adapters(base).items():
+            _merge_layer(adapter, _merged_path(path), rounding)
+    was_tied = getattr(base.config, "tie_word_embeddings", False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
+        warnings.filterwarnings(
+            "ignore", "Already following adapters were merged|All adapters are already merged"
+        )
         result = model.merge_and_unload()
     # PEFT takes a head for untied unless it is the input embedding. T5Gemma's is the decoder's.
     head = getattr(result.get_output_embeddings(), "weight", None)
     if was_tied and sum(each is head for _, each in result.named_parameters(remove_duplicate=False)) > 1:
-        config.tie_word_embeddings = True
-    for parameter in result.parameters():
-        parameter.data = parameter.data.to(dtype)
+        base.config.tie_word_embeddings = True
     return result

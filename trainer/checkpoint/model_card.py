@@ -9,7 +9,9 @@ from typing import Any
 import jinja2
 from huggingface_hub import ModelCardData
 
+from shardrun.trainer.checkpoint.export_check import LEAST_KEPT
 from shardrun.trainer.checkpoint.serving import beyond_lora, vllm_command
+from shardrun.trainer.checkpoint.sharing import public_name, read_lineage, shareable
 from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import ModelFiles
@@ -29,11 +31,6 @@ def _code(value: Any) -> str:
     return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
 
 
-def _public_name(name: str) -> str:
-    """Cuts a local path down to its last part, since the card may be published."""
-    return Path(name).name if Path(name).is_absolute() else name
-
-
 def _hub_ids(sources: list[Source]) -> list[str]:
     return list(dict.fromkeys(source.path for source in sources if not Path(source.path).is_absolute()))
 
@@ -47,12 +44,9 @@ def _objective_tags(job: Job) -> list[str]:
 
 
 def _objective_settings(job: Job) -> dict[str, Any]:
-    options = job.objective.options
-    if second := job.objective.second_model:
-        options[second[0]] = _public_name(second[1].name)
-    return {"objective": _public_name(job.objective.name)} | {
-        f"objective.{key}": options[key] for key in options
-    }
+    shared = shareable(job.to_dict())["objective"]
+    options = {"name": shared} if isinstance(shared, str) else shared
+    return {"objective" if key == "name" else f"objective.{key}": value for key, value in options.items()}
 
 
 def _metadata(job: Job, files: ModelFiles, library: str, scores: dict[str, dict[str, float]]) -> str:
@@ -68,7 +62,7 @@ def _metadata(job: Job, files: ModelFiles, library: str, scores: dict[str, dict[
             ],
         }
         for split, values in scores.items()
-        for name in [_public_name((getattr(job.data, split) or job.data.train)[0].path)]
+        for name in [public_name((getattr(job.data, split) or job.data.train)[0].path)]
     ]
     index: dict[str, Any] = {"model-index": [{"name": job.name, "results": results}]} if results else {}
     data = ModelCardData(
@@ -84,11 +78,12 @@ def _metadata(job: Job, files: ModelFiles, library: str, scores: dict[str, dict[
 
 def model_card(
     job: Job, spec: ModelSpec, folder: Path, step: int, scores: dict[str, dict[str, float]],
-    gguf: dict[str, str] | None = None,
+    gguf: dict[str, str] | None = None, bf16_share: float = 1.0,
 ) -> str:  # fmt: skip
     """Renders the README.md of the export in `folder`, whose other files must already be there.
 
     `gguf` describes a GGUF file: its `kind`, the `command` that serves it, and the `verdict` of its check.
+    `bf16_share` is how much of an adapter's output PEFT's own forward pass keeps in bf16.
     """
     run, files, adapter = RunFolder.of(job), spec.files, read_json(folder / "adapter_config.json")
     location, serves = job.export.hub or "path/to/this/folder", job.traits.causal and job.traits.generates
@@ -99,6 +94,7 @@ def model_card(
         settings = {key: value for key, value in settings.items() if not key.startswith("train.decay_")}
     if job.model.freeze:
         settings["model.freeze"] = job.model.freeze
+    settings |= {f"model.config.{key}": value for key, value in spec.overrides.items()}
     if job.objective.name != job.traits.objective:
         settings = _objective_settings(job) | settings
     if job.lora:
@@ -106,11 +102,11 @@ def model_card(
         kept = {"r": saved["r"], "alpha": saved["lora_alpha"]} if saved else job.lora.model_dump()
         settings |= {f"lora.{key}": value for key, value in kept.items()}
     facts = {
-        "Base model": _code(_public_name(files.name)) + (f" at `{files.revision}`" if files.revision else ""),
+        "Base model": _code(public_name(files.name)) + (f" at `{files.revision}`" if files.revision else ""),
         "SHA-256 of its config.json": _code(
             hashlib.sha256((files.folder / "config.json").read_bytes()).hexdigest()
         ),
-        "Data": ", ".join(_code(_public_name(source.path)) for source in job.data.train),
+        "Data": ", ".join(_code(public_name(source.path)) for source in job.data.train),
         "Steps": f"{step:,}, over {sum(event['tokens'] for event in steps):,} tokens",
         "Size": format_size(
             sum(file.stat().st_size for file in folder.glob("*.gguf" if gguf else "*.safetensors"))
@@ -124,6 +120,10 @@ def model_card(
             "Hardware": f"{_code(plan.hardware)}, {plan.backend} on {plan.world_size}, {plan.precision}",
             "FLOPs": f"about {flops:.2g}",
         }
+    # A full model has its overrides in its own config.json.
+    arguments = dict(spec.overrides) if adapter else {}
+    if loses_in_bf16 := bf16_share < LEAST_KEPT:
+        arguments["dtype"] = "float32"
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("shardrun.trainer.checkpoint", ""),
         trim_blocks=True,
@@ -139,8 +139,11 @@ def model_card(
         auto_class=spec.auto_class,
         location=json.dumps(location),
         gguf=gguf,
+        arguments="".join(f", {key}={value!r}" for key, value in arguments.items()),
+        bf16_share=f"{max(bf16_share, 0):.0%}" if loses_in_bf16 else None,
+        ancestors=read_lineage(folder),
         beyond_lora=beyond_lora(adapter),
-        vllm=vllm_command(job, spec, _public_name(files.name), location, adapter) if serves else None,
+        vllm=vllm_command(job, spec, public_name(files.name), location, adapter) if serves else None,
         facts=facts,
         scores=scores,
         settings=settings | {"model.quantization": job.model.quantization},

@@ -6,6 +6,7 @@ The published model's spelling is put back wherever this version reads the same 
 
 import copy
 import json
+import logging
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,9 +27,13 @@ _NOT_THE_EXPORTS = (
     "transformers_version",
     "torch_dtype",
     "architectures",
+    "model_type",
 )
 _TOKENIZER_SWITCHES = ("add_bos_token", "add_eos_token", "add_prefix_space", "legacy")
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+
+
+log = logging.getLogger(__name__)
 
 
 def _write(file: Path, values: Values) -> None:
@@ -62,20 +67,24 @@ def _changed(values: Values, change: Change) -> Values:
     return result
 
 
-def _covers(found: Any, wanted: Any) -> bool:
+def _covers(found: Values, wanted: Values) -> bool:
     """Whether `found` has all that `wanted` has. A config inside it, like itself, may have further keys."""
-    return all(
-        key in found
-        and (_covers(found[key], value) if key.endswith("_config") and value else found[key] == value)
-        for key, value in wanted.items()
-    )
+
+    def agrees(key: str, value: Any) -> bool:
+        if key.endswith("_config") and isinstance(value, dict) and isinstance(found[key], dict):
+            return _covers(found[key], value)
+        return found[key] == value
+
+    return all(key in found and agrees(key, value) for key, value in wanted.items())
 
 
-def _reads_alike(read: Callable[[], Any], wanted: Any) -> bool:
+def _reads_alike(read: Callable[[], Values], wanted: Values) -> bool:
     try:
-        return _covers(read(), wanted)
-    except Exception:  # Whatever this version objects to is left as it saved it.
+        found = read()
+    except Exception as error:  # Transformers refuses a key with errors of many types.
+        log.info("An older spelling is left out of the export: %s: %s", type(error).__name__, error)
         return False
+    return _covers(found, wanted)
 
 
 def _as_float(values: Values) -> Any:
@@ -84,12 +93,17 @@ def _as_float(values: Values) -> Any:
 
 
 def _rewrite_config(file: Path, spec: ModelSpec) -> None:
-    def read(values: Values) -> Values:
-        return type(spec.config).from_dict(json.loads(json.dumps(values), object_hook=_as_float)).to_dict()
+    values, published = read_json(file), read_json(spec.files.folder / "config.json")
+    config = spec.config
+    if values.get("model_type") == config.get_text_config().model_type != config.model_type:
+        # The export is the language model alone, out of a multimodal checkpoint.
+        config, published = config.get_text_config(), published.get("text_config", {})
 
-    values = read_json(file)
+    def read(values: Values) -> Values:
+        return type(config).from_dict(json.loads(json.dumps(values), object_hook=_as_float)).to_dict()
+
     wanted = read(values)
-    for change in _old_spellings(values, read_json(spec.files.folder / "config.json")):
+    for change in _old_spellings(values, published):
         if _reads_alike(lambda: read(_changed(values, change)), wanted):  # noqa: B023 (it is called at once)
             values = _changed(values, change)
     _write(file, values)

@@ -7,19 +7,33 @@ from typing import Any
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.open_keys import OPEN_KEYS, is_open
 
-_MAY_CHANGE = ("train.epochs", "train.max_steps", "model.trust_remote_code")
+EXECUTION_ONLY = (
+    # Where and how the job runs.
+    "output", "name", "execution", "slurm", "report_to", "model.trust_remote_code",
+    # How long it runs. A resume with another length says that its schedule changes.
+    "train.epochs", "train.max_steps", "eval.patience",
+    # What is measured and stored on the way, and what is done with the result.
+    "eval.every", "eval.hooks", "eval.allow_code_execution", "eval.max_new_tokens", "eval.num_beams",
+    "checkpoint", "export",
+)  # fmt: skip
+"""The keys and whole sections that a resume may change. Every other key, and so any new one, identifies the run."""
+GUARDED_BY_THE_EXAMPLES = ("path", "encoding", "columns", "ignore")
+"""Keys of `data` and of its sources that matter only through the examples, which have a fingerprint of their own."""
 _SPLITS = ("data.train", "data.eval", "data.test")
 
 
 def learning_keys(job: Job) -> dict[str, Any]:
     """Return the job's values that a resume may not change, by dotted key."""
-    values = job.to_dict()
+    values = job.to_dict() | {"objective": job.objective.options}
     keys: dict[str, Any] = {"task": job.task, "objective": job.objective.name, "lora": job.lora is not None}
-    keys |= {f"objective.{key}": value for key, value in job.objective.options.items()}
-    for section in ("model", "lora", "data", "train"):
-        keys |= {f"{section}.{key}": value for key, value in (values[section] or {}).items()}
-    keys |= {"eval.best": job.eval.best, "eval.greater_is_better": job.eval.greater_is_better}
-    return {key: value for key, value in keys.items() if key not in _MAY_CHANGE}
+    for section, value in values.items():
+        if section in EXECUTION_ONLY:
+            continue
+        if isinstance(value, dict):
+            keys |= {f"{section}.{key}": inner for key, inner in value.items()}
+        else:
+            keys.setdefault(section, value)
+    return {key: value for key, value in keys.items() if key not in EXECUTION_ONLY}
 
 
 def job_fingerprint(job: Job) -> str:
@@ -32,6 +46,9 @@ def job_fingerprint(job: Job) -> str:
     defaults |= {f"objective.{key}": value for key, value in job.objective.traits.options.items()}
     keys = {key: value for key, value in learning_keys(job).items() if value != defaults.get(key)}
     keys |= {"task": job.task, "lora": job.lora is not None}
+    keys.pop(
+        "data.ignore", None
+    )  # A run that is refused for an unread field goes on in its folder with this key.
     for split in ("train", "eval", "test"):
         keys[f"data.{split}"] = [
             source.model_dump(exclude_defaults=True) for source in getattr(job.data, split)
@@ -42,17 +59,21 @@ def job_fingerprint(job: Job) -> str:
 def changed_keys(old: Job, new: Job) -> list[str]:
     """List the keys that a resume may not change and that differ, each as `key (was ..., now ...)`.
 
-    Data may move or be saved in another encoding, since the data's fingerprint guards the contents. It also
-    guards a key that one of the jobs leaves open.
+    Data may move, be saved in another encoding or have its columns renamed, since the data's fingerprint guards the
+    examples. It also guards a key that one of the jobs leaves open.
     """
     before, after = learning_keys(old), learning_keys(new)
-    unsettled = [f"data.{key}" for key in OPEN_KEYS if is_open(old, key) or is_open(new, key)]
+    unsettled = [key for key in OPEN_KEYS if is_open(old, key) or is_open(new, key)]
     for keys in (before, after):
-        for key in ("data.encoding", *unsettled):
-            del keys[key]
+        for key in (*GUARDED_BY_THE_EXAMPLES, *unsettled):
+            keys.pop(f"data.{key}", None)
         for split in _SPLITS:
             keys[split] = [
-                {key: value for key, value in source.items() if value and key not in ("path", "encoding")}
+                {
+                    key: value
+                    for key, value in source.items()
+                    if value is not None and key not in GUARDED_BY_THE_EXAMPLES
+                }
                 for source in keys[split]
             ]
     # With another method or another loss, all of its options differ too.

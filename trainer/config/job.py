@@ -231,7 +231,7 @@ class Execution(Section):
     attention: Literal[Auto, Attention] = "auto"
     """The attention kernel."""
     kernels: Literal[Auto, Kernels] = "auto"
-    """`fused`: LoRA in one function and, on a GPU, Liger's kernels. `plain`: the model's own code, and LoRA in steps."""
+    """`fused`: LoRA in one function and, on a GPU, Liger's kernels. `plain`: the model's code, and LoRA in steps."""
     gradient_checkpointing: Annotated[
         Literal["auto", "selective"] | bool, expect("auto, selective, true or false")
     ] = "auto"
@@ -291,7 +291,7 @@ class Export(Section):
     hub: Text | None = None
     """A Hub repository to push `final/` to."""
     private: bool = True
-    """Whether a new Hub repository is private."""
+    """Whether the Hub repository is private. With `true`, one that exists and is public is refused."""
 
 
 class Job(Section):

@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,16 @@ from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_b
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job, Model
 
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
+_BESIDE_THE_TOKENIZER = (
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "*chat_templates/*",
+)
 _OTHER_FORMATS = ["onnx/*", "original/*", "coreml/*", "runs/*", "consolidated*"]
 
 
@@ -34,15 +41,32 @@ class ModelFiles:
     """The folder of the adapter that is continued."""
     job_revision: str | None = None
     """The commit of `model.name` itself, which differs from `revision` for an adapter."""
+    to_merge: Path | None = None
+    """Under `lora.fresh`, the folder of the adapter that the run has yet to merge into the base."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """The `model.config` that the adapter was trained with."""
+    begun: bool = False
+    """Whether a run has already trained from these files. It goes on as it began, where a new run is refused."""
 
     @property
     def tokenizer_folder(self) -> Path:
-        if self.adapter and (self.adapter / "tokenizer_config.json").exists():
-            return self.adapter
-        return self.folder
+        adapter = self.adapter or self.to_merge
+        return adapter if adapter and (adapter / "tokenizer_config.json").exists() else self.folder
+
+    def with_overrides(self, own: dict[str, Any]) -> dict[str, Any]:
+        """All overrides of the model's config: the adapter's, and the job's `own` on top."""
+        values = self.overrides | own
+        for key in self.overrides.keys() & own.keys():
+            if (
+                key.endswith("_config")
+                and isinstance(own[key], dict)
+                and isinstance(self.overrides[key], dict)
+            ):
+                values[key] = self.overrides[key] | own[key]
+        return values
 
     def adapter_config(self) -> dict[str, Any]:
-        return _read_object(self.adapter / _ADAPTER_CONFIG) if self.adapter else {}
+        return _read_object(self.adapter / ADAPTER_CONFIG) if self.adapter else {}
 
 
 def _read_object(file: Path) -> dict[str, Any]:
@@ -58,6 +82,19 @@ def _read_object(file: Path) -> dict[str, Any]:
 def tokenizer_files(folder: Path) -> list[Path]:
     """The files in a model's folder that define its tokenizer, sorted. Empty if it has none."""
     return sorted({path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()})
+
+
+def text_files(folder: Path) -> list[Path]:
+    """All the files in a model's folder that say how text becomes tokens: the tokenizer's, and its templates."""
+    others = (path for pattern in _BESIDE_THE_TOKENIZER for path in folder.glob(pattern) if path.is_file())
+    return sorted({*tokenizer_files(folder), *others})
+
+
+def trained_with(folder: Path) -> dict[str, Any]:
+    """The `model` section of the job that made the export in this folder. Empty if shardrun did not make it."""
+    file = folder / "training_config.json"
+    section = _read_object(file).get("model") if file.is_file() else None
+    return section if isinstance(section, dict) else {}
 
 
 def outage(error: BaseException | None) -> str | None:
@@ -129,9 +166,9 @@ def _small_files(name: str, revision: str | None) -> tuple[Path, str | None]:
             folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
         except errors.EntryNotFoundError as error:
             # Only the cache can help during an outage, and it may hold an adapter.
-            if not isinstance(try_to_load_from_cache(name, _ADAPTER_CONFIG, revision=revision), str):
+            if not isinstance(try_to_load_from_cache(name, ADAPTER_CONFIG, revision=revision), str):
                 _refuse_if_outage(name, error)
-            folder = Path(hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)).parent
+            folder = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision)).parent
         # A run records the commit only after fetching these files, so a resume needs no network.
         if not any(folder.glob("tokenizer*.json")) or revision != folder.name:
             with _without_progress_bars():
@@ -146,16 +183,28 @@ def _snapshot(name: str, commit: str | None, patterns: list[str]) -> None:
 def find_model(model: Model) -> ModelFiles:
     """Locate the model, downloading its config, its tokenizer and any adapter, but not the base weights."""
     folder, commit = _small_files(model.name, model.revision)
-    if (folder / _ADAPTER_CONFIG).exists():
-        adapter = _read_object(folder / _ADAPTER_CONFIG)
+    if (folder / ADAPTER_CONFIG).exists():
+        adapter = _read_object(folder / ADAPTER_CONFIG)
         if commit:
             with hub_errors(model.name):
-                _snapshot(model.name, commit, ["adapter_model.safetensors"])
-        base = adapter.get("base_model_name_or_path")
+                _snapshot(model.name, commit, [ADAPTER_WEIGHTS])
+        base = model.base or adapter.get("base_model_name_or_path")
         if not base:
-            raise UserError(f"{folder / _ADAPTER_CONFIG} names no base model. Set base_model_name_or_path.")
-        base_folder, base_commit = _small_files(base, adapter.get("revision"))
-        return ModelFiles(base, base_commit, base_folder, folder, commit)
+            raise UserError(f"{folder / ADAPTER_CONFIG} names no base model. Set model.base.")
+        try:
+            base_folder, base_commit = _small_files(base, None if model.base else adapter.get("revision"))
+        except UserError as error:
+            cause = str(error).replace("model.name", "model.base")
+            raise UserError(f"{model.name} is an adapter of {base}. {cause}") from None
+        if not (base_folder / "config.json").exists():
+            raise UserError(
+                f"{base}, the base of {model.name}, has no config.json. Set model.base to a full model."
+            )
+        overrides = trained_with(folder).get("config")
+        inherited = overrides if isinstance(overrides, dict) else {}
+        return ModelFiles(base, base_commit, base_folder, folder, commit, overrides=inherited)
+    if model.base:
+        raise UserError(f"model.base is for an adapter's folder, and {model.name} is not one. Remove it.")
     if not (folder / "config.json").exists():
         inner = f" Did you mean {folder / 'final'}?" if (folder / "final").is_dir() else ""
         raise UserError(f"model.name: {folder} has no config.json, so it is not a model's folder.{inner}")
@@ -190,7 +239,7 @@ def fetch_weights(files: ModelFiles) -> None:
 
 
 def load_config(job: Job, files: ModelFiles) -> Any:
-    """Load the model's Transformers config, with the overrides in `model.config` applied."""
+    """Load the model's Transformers config, with the overrides of its adapter and of `model.config` applied."""
     from transformers import AutoConfig
 
     try:
@@ -201,7 +250,7 @@ def load_config(job: Job, files: ModelFiles) -> Any:
                 f"{files.name} runs its own code. If you trust it, set model.trust_remote_code=true."
             ) from None
         raise UserError(f"Cannot read the config of {files.name}: {str(error).splitlines()[0]}") from None
-    _override(config, job.model.config, "model.config")
+    _override(config, files.with_overrides(job.model.config), "model.config")
     return config
 
 

@@ -38,6 +38,8 @@ class Tokenizer:
     """EOS and the template's tokens that end a reply or a call."""
     familiar_ids: frozenset[int] = frozenset()
     """BOS, EOS and the special tokens of the model's own template, less those that the job adds."""
+    added_ids: tuple[int, ...] = ()
+    """The tokens that the job or its template adds to the vocabulary."""
     leading_ids: tuple[int, ...] = ()
     """What the tokenizer puts before any text: BOS, or nothing."""
     unknown_id: int | None = None
@@ -181,10 +183,12 @@ def load_tokenizer(job: Job, files: ModelFiles, config: Any, holds_chats: Callab
         tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
     own = "\n".join([template_source(tokenizer), tokenizer.bos_token or "", tokenizer.eos_token or ""])
     familiar = {token for token in tokenizer.get_added_vocab() if token in own} - {*job.model.add_tokens}
+    size = len(tokenizer)
     trained = _set_template(job, tokenizer, holds_chats) if causal else []
     if job.model.add_tokens:
         present = tokenizer.get_added_vocab()
         tokenizer.add_tokens([token for token in job.model.add_tokens if token not in present])
+    added = tuple(range(size, len(tokenizer)))
     trained += [*job.model.add_tokens, *_set_pad_token(tokenizer, config)]
     template = (
         ChatTemplate(tokenizer, job.model.template_args) if causal and tokenizer.chat_template else None
@@ -201,6 +205,7 @@ def load_tokenizer(job: Job, files: ModelFiles, config: Any, holds_chats: Callab
         trained_token_ids=tuple(sorted(set(tokenizer.convert_tokens_to_ids(trained)))),
         stop_ids=tuple(tokenizer.convert_tokens_to_ids([token for token in dict.fromkeys(stops) if token])),
         familiar_ids=frozenset(tokenizer.convert_tokens_to_ids(list(familiar))),
+        added_ids=added,
         leading_ids=_leading_ids(tokenizer),
         unknown_id=_unknown_id(tokenizer),
         template=template,

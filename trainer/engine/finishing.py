@@ -2,18 +2,23 @@
 
 from dataclasses import dataclass
 
+from shardrun.trainer.checkpoint.base_model import fingerprint
 from shardrun.trainer.checkpoint.export import Export
-from shardrun.trainer.checkpoint.folder import checkpoint_path, read_state
+from shardrun.trainer.checkpoint.folder import CheckpointState, checkpoint_path, read_state
 from shardrun.trainer.checkpoint.hub import PushError, push
 from shardrun.trainer.checkpoint.integrity import verify
+from shardrun.trainer.checkpoint.run_identity import RunIdentity
+from shardrun.trainer.checkpoint.sharing import shareable
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.engine.loop import evaluate
 from shardrun.trainer.engine.state import Training, TrainState
 from shardrun.trainer.evaluation.timing import best_of
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.reporting.recorder import Recorder
+from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.folder import RunFolder
-from shardrun.trainer.run.ownership import replacing_recorded
+from shardrun.trainer.run.ownership import README, replacing_recorded, unchanged
+from shardrun.trainer.run.unrecorded import EXPORT_MARK
 
 
 @dataclass(frozen=True)
@@ -55,19 +60,42 @@ def final_scores(training: Training, state: TrainState) -> FinalScores:
     return FinalScores(training.backend.job, training.predictor.spec, step, scores)
 
 
+def _is_current(run: RunFolder, result: FinalScores, state: CheckpointState) -> bool:
+    """Whether `final/` is whole, and was written from this very checkpoint with these settings and scores."""
+    files = {name: written for name, written in run.exported_files(run.final).items() if name != README}
+    if not files or len(unchanged(run.final, files)) < len(files):
+        return False
+    saved_at = max((written.mtime_ns for written in state.files.values()), default=0)
+    then, now = shareable(read_json(run.final / EXPORT_MARK)), shareable(result.job.to_dict())
+    metrics = read_json(run.final / "metrics.json")
+    scores = {f"{split}_{name}" for split, found in result.scores.items() for name in found}
+    return (
+        all(written and written.mtime_ns >= saved_at for written in files.values())
+        and all(then.get(key) == now[key] for key in ("name", "eval", "export"))
+        and (metrics.get("step"), metrics.keys() - {"step"}) == (result.step, scores)
+    )
+
+
 def write_final(run: RunFolder, result: FinalScores, recorder: Recorder) -> None:
-    """Writes the scores, exports the chosen step to `final/`, and pushes it if asked. Call it on rank 0 only."""
+    """Writes the scores, exports the chosen step to `final/`, and pushes it if asked. Call it on rank 0 only.
+
+    A `final/` that is up to date is left as it is, since other runs may have begun from it.
+    """
     for name, scores in result.scores.items():
         run.write_json(f"{name}_results.json", scores, recorder.say)
     export, checkpoint = result.job.export, checkpoint_path(run, result.step)
     state, old = read_state(checkpoint), run.exported_files(run.final)
-    with (
-        recorder.stage("export"),
-        replacing_recorded(run.final, old, state.base_model, recorder.say) as draft,
-    ):
-        Export(result.spec, result.job, draft, result.step, result.scores, recorder.say).from_checkpoint(
-            checkpoint, state, export.merge
-        )
+    if not _is_current(run, result, state):
+        stored, files = RunIdentity.stored_in(state), result.spec.files
+        with (
+            recorder.stage("export"),
+            replacing_recorded(run.final, old, stored.as_fields(), recorder.say) as draft,
+        ):
+            # The base is read again, and may have been replaced while the run trained.
+            RunIdentity(base_model=fingerprint(files), files=files).check(stored, checkpoint)
+            Export(result.spec, result.job, draft, result.step, result.scores, recorder.say).from_checkpoint(
+                checkpoint, state, export.merge
+            )
     if export.hub:
         try:
             with recorder.stage("push"):

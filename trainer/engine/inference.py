@@ -4,6 +4,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.config.model_files import fetch_weights
@@ -22,6 +24,7 @@ from shardrun.trainer.evaluation.scores import score_split
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.objectives import objective_class
 from shardrun.trainer.objectives.reference import ReferenceTable
+from shardrun.trainer.run.checksums import checksum
 from shardrun.trainer.run.files import read_json, write_json
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.progress import activity
@@ -39,7 +42,12 @@ def _reference(job: Job, named: SecondModel | None, plan: Plan, ranks: Ranks, sp
         began = RunFolder.of(job).read_job()
         named = SecondModel("reference", frozen_job(job, began.model, began.lora), model_spec(began))
     fetch_weights(named.spec.files)
-    table = ReferenceTable(named.spec, plan, ranks)
+    batching = [
+        checksum(np.ascontiguousarray(split.lengths)),
+        job.objective.name,
+        job.train.global_batch_size,
+    ]
+    table = ReferenceTable(named.spec, plan, ranks, batching)
     say = partial(print, file=sys.stderr) if ranks.is_main else lambda text: None
     if (reference := ReferencePass(job, table, evaluation_batches(job, split), say)).is_needed():
         run_other_reference(reference, named, plan)
@@ -64,7 +72,7 @@ def load_runner(
     changes = {f"execution.{key}": value for key, value in values.items()}
     changes |= {} if split else {"objective": None}  # Predicting needs no loss, nor the user's code for one.
     job = job.updated(changes | {"train.optimizer": "adamw"})
-    second = find_second_model(job) if split else None
+    second = find_second_model(job, RunFolder.of(job)) if split else None
     plan = RankPlanner(job, spec, layout, ranks, second=second.spec if second else None).plan()
     longest = int(split.lengths.max()) if split else 2**30
     use_cores(ranks)

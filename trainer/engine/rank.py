@@ -13,6 +13,7 @@ import transformers
 from shardrun.trainer.checkpoint import folder as checkpoints
 from shardrun.trainer.checkpoint.draft import SaveError
 from shardrun.trainer.checkpoint.retention import remove_leftovers
+from shardrun.trainer.checkpoint.run_identity import check_same_job
 from shardrun.trainer.config.errors import BackendError, Exit, UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.launch_environment import LAUNCHER_PID
@@ -63,7 +64,7 @@ def _claim(job: Job, ranks: Ranks, held: ExitStack) -> None:
         if ranks.is_main:
             held.callback(take_lock(run, "ranks").release)
             if latest := checkpoints.latest_checkpoint(run):
-                checkpoints.check_same_job(latest, checkpoints.read_state(latest), job)
+                check_same_job(latest, checkpoints.read_state(latest), job)
             run.write_job(job)
             remove_leftovers(run)
             clear_failure(run)

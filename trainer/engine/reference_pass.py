@@ -9,7 +9,7 @@ import numpy as np
 
 from shardrun.trainer.batching.sampler import Sampler
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.examples import Group, Split, read_group
+from shardrun.trainer.data.examples import Group, PreparedData, Split, read_group
 from shardrun.trainer.evaluation.runner import cut_into_rounds
 from shardrun.trainer.objectives import objective_class
 from shardrun.trainer.objectives.base import Objective
@@ -42,6 +42,13 @@ def training_batches(job: Job, split: Split, sampler: Sampler, first_step: int) 
         if not left:
             break
     return batches
+
+
+def training_pass(job: Job, data: PreparedData) -> list[object]:
+    """What decides, besides the plan, which examples share a micro-batch in the pass before training."""
+    weights = [source.weight for source in job.data.train]
+    order = [job.train.seed, job.train.global_batch_size, job.data.shuffle, weights]
+    return [data.fingerprint, job.objective.name, *order]
 
 
 def evaluation_batches(job: Job, *splits: Split | None) -> list[Batch]:

@@ -1,12 +1,11 @@
 """Choosing the checkpoint that a start resumes from: the newest one that is sound and belongs to this job."""
 
 from shardrun.trainer.checkpoint import folder as checkpoints
-from shardrun.trainer.checkpoint.base_model import check_same_model
 from shardrun.trainer.checkpoint.folder import CheckpointState, DamagedCheckpoint
 from shardrun.trainer.checkpoint.integrity import newest_sound, verify
 from shardrun.trainer.checkpoint.retention import move_aside
+from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_resume
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.model_files import ModelFiles
 from shardrun.trainer.config.open_keys import as_begun
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.distributed.ranks import Ranks
@@ -52,22 +51,19 @@ def as_resumed(job: Job, ranks: Ranks) -> Job:
 
 
 def resumed_state(
-    job: Job, context: RankContext, data: PreparedData, total_steps: int, files: ModelFiles,
-    base_model: dict[str, str], objective_inputs: dict[str, str],
-) -> CheckpointState | None:  # fmt: skip
+    job: Job, context: RankContext, data: PreparedData, total_steps: int, identity: RunIdentity
+) -> CheckpointState | None:
     """Returns the state to resume from, or None for a run without checkpoints. A collective.
 
-    Damaged checkpoints are named and moved aside. Raises `UserError` if none is left, or if the data, the
-    `base_model` fingerprint or the `objective_inputs` are not those of the checkpoint.
+    Damaged checkpoints are named and moved aside. Raises `UserError` if none is left, or if the checkpoint has
+    another identity.
     """
     run, ranks, recorder = RunFolder.of(job), context.ranks, context.recorder
     folders = ranks.broadcast(checkpoints.step_folders(run.checkpoints) if ranks.is_main else {})
     if not folders:
         return None
     folder, state, damaged = newest_sound(list(folders.values()), ranks)
-    checkpoints.check_same_data(folder, state, job, data, total_steps)
-    check_same_model(folder, state.base_model, base_model, files)
-    checkpoints.check_same_objective(folder, state, objective_inputs)
+    check_resume(folder, state, identity, data, total_steps)
     if damaged:
         aside = ranks.broadcast(move_aside(sorted(damaged), "damaged") if ranks.is_main else None)
         for finding in damaged.values():
@@ -81,4 +77,9 @@ def resumed_state(
         )
     if state.data_fingerprint != data.fingerprint:
         recorder.say("From here on the run trains on the corrected rows.")
+    if state.format < 3 and job.lora and state.precision != "fp32":
+        recorder.say(
+            "The steps so far rounded part of the adapter's output away in 16 bits. From here on it is kept, so the "
+            "curve may differ from what it would have been. --restart trains the whole run that way."
+        )
     return state

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from shardrun.trainer.batching.facts import data_facts
 from shardrun.trainer.batching.loader import StepLoader
 from shardrun.trainer.batching.sampler import Sampler
-from shardrun.trainer.checkpoint.base_model import fingerprint
 from shardrun.trainer.checkpoint.checkpointer import Checkpointer
 from shardrun.trainer.checkpoint.folder import checkpoint_path, saved_events
 from shardrun.trainer.checkpoint.tensors import SavedTensors
@@ -22,12 +21,19 @@ from shardrun.trainer.engine.device_settings import use_cores, use_device
 from shardrun.trainer.engine.loading import load_objective
 from shardrun.trainer.engine.planning import RankPlanner
 from shardrun.trainer.engine.recovery import Recovery
-from shardrun.trainer.engine.reference_pass import ReferencePass, evaluation_batches, training_batches
+from shardrun.trainer.engine.reference_pass import (
+    ReferencePass,
+    evaluation_batches,
+    training_batches,
+    training_pass,
+)
 from shardrun.trainer.engine.resuming import as_resumed, resumed_state
 from shardrun.trainer.engine.second_models import load_frozen, run_other_reference
+from shardrun.trainer.engine.starting import keep_starting_model
 from shardrun.trainer.engine.state import RankContext, Training, TrainState
 from shardrun.trainer.engine.trial import try_memory
 from shardrun.trainer.memory.watch import MemoryWatch
+from shardrun.trainer.model.continued_adapter import check_new_tokens
 from shardrun.trainer.objectives import objective_class
 from shardrun.trainer.objectives.base import Objective
 from shardrun.trainer.objectives.cross_entropy import WeightedCrossEntropy
@@ -37,7 +43,8 @@ from shardrun.trainer.run.fallback import with_fallback
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.progress import activity
 from shardrun.trainer.tasks import load_task, model_spec, prepare_job, settle
-from shardrun.trainer.tasks.second_model import check_second_model, find_second_model, objective_inputs
+from shardrun.trainer.tasks.identity import identify
+from shardrun.trainer.tasks.second_model import check_second_model, find_second_model
 
 
 def _reference_pass(
@@ -98,14 +105,15 @@ def set_up(job: Job, context: RankContext, prefetch: bool) -> tuple[Training, Tr
     use_cores(ranks)
     job = as_resumed(job, ranks)
     with recorder.stage("data"), context.watchdog.paused():
-        job, spec = settle(job, model_spec(job))
+        job, spec = settle(job, model_spec(job, keep_starting_model(job, ranks, recorder.say)))
         leaner, reasons = with_fallback(job)
         launched, layout = job_as_launched(leaner, os.environ, ranks.world_size)
         spec, data = prepare_job(job, spec)
+        check_new_tokens(spec)
         weights = class_weights(job, data)
         fetch_weights(spec.files)
         metric_names = objective_class(job).metrics_for(job, read_group(data.train, 0))
-        if second := find_second_model(launched):
+        if second := find_second_model(launched, run if spec.files.begun else None):
             check_second_model(second, spec, data)
         sampler, facts = Sampler(job, data.train), data_facts(job, data)
         planner = RankPlanner(launched, spec, layout, ranks, facts, reasons, second.spec if second else None)
@@ -116,8 +124,8 @@ def set_up(job: Job, context: RankContext, prefetch: bool) -> tuple[Training, Tr
 
     recorder.status(stage="verifying")
     with activity("Verifying the files"), context.watchdog.paused():
-        base_model, inputs = fingerprint(spec.files, ranks), objective_inputs(job, second, ranks)
-        resumed = resumed_state(job, context, data, sampler.total_steps, spec.files, base_model, inputs)
+        identity = identify(job, spec, data, second, ranks)
+        resumed = resumed_state(job, context, data, sampler.total_steps, identity)
     state = TrainState(resumed.step, resumed.best if job.eval.tracked else None) if resumed else TrainState()
     history = saved_events(checkpoint_path(run, resumed.step), resumed) if resumed and ranks.is_main else []
     recorder.start(
@@ -135,7 +143,7 @@ def set_up(job: Job, context: RankContext, prefetch: bool) -> tuple[Training, Tr
     reference = None
     if objective_class(job).needs_reference(job):
         with context.watchdog.paused():
-            table = ReferenceTable(second.spec if second else spec, plan, ranks)
+            table = ReferenceTable(second.spec if second else spec, plan, ranks, training_pass(job, data))
         note_use(table.folder, job.output)
         reference = _reference_pass(job, context, table, data, sampler, state.step + 1)
     if reference and second and reference.is_needed():
@@ -163,7 +171,7 @@ def set_up(job: Job, context: RankContext, prefetch: bool) -> tuple[Training, Tr
     if weights is not None:
         objective = WeightedCrossEntropy(objective, weights)
     checkpointer = Checkpointer(
-        job, objective.backend, data, sampler, base_model, inputs, recorder, context.watchdog.paused,
+        job, objective.backend, data, sampler, identity, recorder, context.watchdog.paused,
         in_background=plan.background_saves and prefetch,
     )  # fmt: skip
     training = Training(

@@ -1,13 +1,16 @@
 """Says, for the plan, what is done with the parts of a model that not every model has."""
 
+import re
 from typing import Any
 
 from shardrun.trainer.model.experts import Experts
 from shardrun.trainer.model.lora_targets import why_no_experts, within_layer
 from shardrun.trainer.model.mixtures import listed_expert_paths, stacked_experts
+from shardrun.trainer.model.projections import has_own_product, left_alone
 from shardrun.trainer.model.skeleton import base_of
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.model.stored_formats import format_name
+from shardrun.trainer.model.towers import encoder_tower_paths
 
 
 def adapted_weights(model: Any) -> dict[str, int]:
@@ -26,6 +29,16 @@ def _lora_note(ranks: dict[str, int]) -> str:
         by_rank.setdefault(rank, []).append(".".join(name.split(".")[-2 if "expert" in name else -1 :]))
     parts = (f"rank {rank} on {', '.join(dict.fromkeys(names))}" for rank, names in by_rank.items())
     return f"Adapters of {'; '.join(parts)}."
+
+
+def _left_alone_note(base: Any) -> str:
+    layers = {path: m for path, m in left_alone(base).items() if not re.search(r"\.(base_layer|lora_)", path)}
+    own = dict.fromkeys(path.rpartition(".")[2] for path, layer in layers.items() if has_own_product(layer))
+    towers = [
+        path.split(".")[-2] for path in encoder_tower_paths(base) if any(p.startswith(path) for p in layers)
+    ]
+    note = f" None on {', '.join(own)}, which is no plain matmul." if own else ""
+    return note + (f" None on {', '.join(towers)}, which text never reaches." if towers else "")
 
 
 def _experts_note(model: Any, spec: ModelSpec) -> str:
@@ -49,7 +62,7 @@ def model_notes(model: Any, spec: ModelSpec, tower_parameters: int) -> dict[str,
     """Sentences for `Plan.reasons`, by key. `model` is as it trains, without its towers."""
     notes, base = {}, base_of(model)
     if ranks := adapted_weights(model):
-        notes["lora"] = _lora_note(ranks)
+        notes["lora"] = _lora_note(ranks) + _left_alone_note(base)
     if stacked_experts(base) or listed_expert_paths(base):
         notes["experts"] = _experts_note(model, spec)
     if tower_parameters:

@@ -6,6 +6,7 @@ no private memory until they are cast or moved. `stored_weights` says what happe
 
 import copy
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import nn
 
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.model_files import fetch_weights
+from shardrun.trainer.config.patterns import matches
 from shardrun.trainer.distributed.seeding import generator_for
 from shardrun.trainer.model import stored_weights
 from shardrun.trainer.model.config_values import setting
@@ -112,12 +114,27 @@ def _from_pretrained(spec: ModelSpec, attention: str | None, dtype: torch.dtype 
     return model, report
 
 
+def _check_has_head(model: Any, spec: ModelSpec, new: Mapping[str, nn.Parameter]) -> None:
+    """Refuses a language model whose output head would be random. An adapter may bring one."""
+    head = getattr(model.get_output_embeddings(), "weight", None) if spec.generates else None
+    name = next((name for name, parameter in new.items() if parameter is head), None)
+    if name is None or spec.files.begun or head is model.get_input_embeddings().weight:
+        return
+    saved = spec.files.adapter_config().get("modules_to_save") or ()
+    if not any(matches(name.rpartition(".")[0], module) for module in saved):
+        raise UserError(
+            f"The weights of {spec.files.name} have no {name}, so it cannot predict tokens. It may be a classifier or "
+            "a reward model. Give the language model that it was made from."
+        )
+
+
 def _pretrained(spec: ModelSpec, attention: str | None, dtype: torch.dtype | None, lazily: bool) -> HostModel:
     fetch_weights(spec.files)
     model, report = _from_pretrained(spec, attention, dtype, lazily)
     absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     new = {name: parameter for name, parameter in model.named_parameters() if name in absent}
     body = {id(p) for part in (*layers_of(model), model.get_input_embeddings()) for p in part.parameters()}
+    _check_has_head(model, spec, new)
     for name, parameter in new.items():
         if id(parameter) in body:
             raise UserError(

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from peft.tuners.tuners_utils import check_target_module_exists
 from safetensors.torch import load_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Lora
+from shardrun.trainer.config.model_files import ADAPTER_WEIGHTS
+from shardrun.trainer.model.continued_adapter import continued_config
 from shardrun.trainer.model.fused_lora import FusedLinear, set_fused
 from shardrun.trainer.model.lora_targets import ALL_LINEAR, check_names, named_targets, target_options
 from shardrun.trainer.model.new_head import config_for_head, weights_for_head
@@ -43,7 +46,7 @@ def _new_config(model: Any, spec: ModelSpec, settings: Lora, new_modules: Sequen
         check_names(model, "lora.targets", named_targets(settings))
         targets: dict[str, Any] = {"target_modules": named_targets(settings) or ALL_LINEAR}
     else:
-        targets = target_options(model, settings, saved)
+        targets = target_options(model, settings, saved, spec.trained_names)
     return LoraConfig(
         task_type=spec.peft_type,
         r=settings.r,
@@ -58,27 +61,18 @@ def _new_config(model: Any, spec: ModelSpec, settings: Lora, new_modules: Sequen
     )
 
 
-def _continued_config(spec: ModelSpec) -> LoraConfig:
-    saved = spec.files.adapter_config()
-    if saved.get("peft_type") != "LORA":
+def _check_trains_rows(
+    config: LoraConfig, embeddings: Sequence[str], spec: ModelSpec, token_ids: Sequence[int]
+) -> None:
+    """PEFT cannot train some rows of an embedding that also has an adapter."""
+    if config.target_modules == ALL_LINEAR or not config.target_modules:
+        return
+    if adapted := [name for name in embeddings if check_target_module_exists(config, name)]:
+        name, token = adapted[0].rpartition(".")[2], spec.tokenizer.hf.convert_ids_to_tokens(token_ids[0])
         raise UserError(
-            f"{spec.settings.name} is not a LoRA adapter. Merge it into its model, and give that."
+            f"The new token {token!r} needs its own row of {name} trained, which cannot go with an adapter on {name}. "
+            f"Move {name} from lora.targets to lora.modules_to_save, or leave it out."
         )
-    if spec.lora is None:
-        raise UserError(
-            f"{spec.settings.name} is an adapter, but lora is off. Set lora=true to continue it, "
-            "or merge it first with `shardrun export RUN --merge`."
-        )
-    for key, saved_key in (("r", "r"), ("alpha", "lora_alpha")):
-        if getattr(spec.lora, key) not in (getattr(Lora(), key), saved[saved_key]):
-            raise UserError(
-                f"lora.{key} differs from the {saved[saved_key]} of the adapter in model.name. Remove lora.{key}."
-            )
-    if spec.lora.variant != "plain" and not saved.get(f"use_{spec.lora.variant}"):
-        raise UserError("lora.variant differs from that of the adapter in model.name. Remove lora.variant.")
-    config = LoraConfig.from_pretrained(str(spec.files.adapter))
-    config.inference_mode = False
-    return config
 
 
 def add_adapter(model: Any, spec: ModelSpec, token_ids: Sequence[int], new_modules: Sequence[str]) -> Any:
@@ -88,13 +82,14 @@ def add_adapter(model: Any, spec: ModelSpec, token_ids: Sequence[int], new_modul
     pretrained weights.
     """
     if spec.files.adapter:
-        config = config_for_head(_continued_config(spec), spec)
+        config = config_for_head(continued_config(model, spec), spec)
     else:
         assert spec.lora is not None
         config = _new_config(model, spec, spec.lora, new_modules)
         saved = config.modules_to_save or []
         rest = [name for name in _embedding_names(model) if name.rpartition(".")[2] not in saved]
         if token_ids and rest:
+            _check_trains_rows(config, rest, spec, token_ids)
             config.trainable_token_indices = {name: list(token_ids) for name in rest}
     if config.use_dora and spec.settings.quantization != "none" and Conv1D in map(type, model.modules()):
         raise UserError(
@@ -123,7 +118,7 @@ def add_adapter(model: Any, spec: ModelSpec, token_ids: Sequence[int], new_modul
 def load_adapter_weights(model: Any, spec: ModelSpec) -> None:
     """Loads the weights of the adapter that is continued into the model that `add_adapter` returned."""
     assert spec.files.adapter is not None
-    file = spec.files.adapter / "adapter_model.safetensors"
+    file = spec.files.adapter / ADAPTER_WEIGHTS
     if not file.exists():
         raise UserError(f"{file} is missing. Save the adapter as safetensors.")
     weights = weights_for_head(load_file(file), model, spec)

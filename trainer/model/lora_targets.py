@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from torch import nn
@@ -13,7 +13,13 @@ from shardrun.trainer.config.job import Lora
 from shardrun.trainer.config.job_values import listed as listed_values
 from shardrun.trainer.config.patterns import is_name, matches
 from shardrun.trainer.model import mixtures
-from shardrun.trainer.model.projections import is_read_directly, linear_layers, projections
+from shardrun.trainer.model.projections import (
+    has_own_product,
+    is_read_directly,
+    left_alone,
+    linear_layers,
+    projections,
+)
 from shardrun.trainer.model.towers import tower_paths
 
 ALL_LINEAR = "all-linear"
@@ -101,9 +107,33 @@ def _named_modules(model: Any, named: list[str], matched: Collection[str], has_e
     return paths
 
 
-def target_options(model: Any, settings: Lora, heads: Collection[str]) -> dict[str, Any]:
-    """The arguments of PEFT's `LoraConfig` that say what is adapted. `heads` are trained in full instead."""
+def _spared(model: Any, named: list[str], trained_names: Callable[[], Collection[str]]) -> set[str]:
+    """The layers that are `left_alone`, but for those that a run which has begun already has adapters on."""
+    if not (layers := left_alone(model)):
+        return set()
+    adapted = {name.removeprefix("base_model.model.").partition(".lora_A.")[0] for name in trained_names()}
+    spared = layers.keys() - adapted
+    for path in sorted(spared):
+        if has_own_product(layers[path]) and any(is_name(name) and matches(path, name) for name in named):
+            raise UserError(
+                f"lora.targets: {within_layer(path)} is a {type(layers[path]).__name__}, which is no plain matmul, "
+                "so an adapter does not fit it. Move it to lora.modules_to_save, or leave it out."
+            )
+    return spared
+
+
+def target_options(
+    model: Any,
+    settings: Lora,
+    heads: Collection[str],
+    trained_names: Callable[[], Collection[str]] = frozenset,
+) -> dict[str, Any]:
+    """The arguments of PEFT's `LoraConfig` that say what is adapted. `heads` are trained in full instead.
+
+    `trained_names` gives the names of the parameters that the run has trained so far.
+    """
     named, towers = named_targets(settings), tower_paths(model)
+    spared = _spared(model, named, trained_names)
     stacks = [
         f"{path}.{name}"
         for path, module in mixtures.stacked_experts(model).items()
@@ -113,9 +143,8 @@ def target_options(model: Any, settings: Lora, heads: Collection[str]) -> dict[s
     listed, default = mixtures.listed_expert_paths(model), projections(model)
     matched = _matched(model, (name for name in named if not is_name(name)), stacks)
     every_linear = not named or ALL_LINEAR in listed_values(settings.targets)
-    if not (stacks or listed or towers or matched or (named and every_linear)) and default == linear_layers(
-        model
-    ):
+    is_plain = not (stacks or listed or towers or spared) and default == linear_layers(model)
+    if is_plain and not matched and not (named and every_linear):
         check_names(model, "lora.targets", named)
         return {"target_modules": named or ALL_LINEAR}
     names = [name for name in named if is_name(name)]
@@ -128,6 +157,7 @@ def target_options(model: Any, settings: Lora, heads: Collection[str]) -> dict[s
         paths = _named_modules(model, names, set(paths), bool(stacks))
     stacks = [stack for stack in stacks if stack in matched] if some_experts and not every_expert else stacks
     paths = [path for path in paths if not f"{path}.".startswith(towers if rank else towers + listed)]
+    paths = [path for path in paths if path not in spared]
     stacks = stacks if rank else []
     if not paths and not stacks:
         raise UserError(

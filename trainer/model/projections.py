@@ -1,15 +1,18 @@
 """Tells a model's projections, which are adapted and quantized, from the other linear layers, which are not."""
 
+import copy
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from shardrun.trainer.model.mixtures import router_paths
 from shardrun.trainer.model.recurrent import is_mamba
-from shardrun.trainer.model.towers import tower_paths
+from shardrun.trainer.model.towers import encoder_tower_paths, tower_paths
 
 _FEWEST_INPUTS = 8
+_PROBE = 16
 
 
 def is_read_directly(model: nn.Module, path: str) -> bool:
@@ -19,6 +22,44 @@ def is_read_directly(model: nn.Module, path: str) -> bool:
     """
     owner, _, name = path.removesuffix(".base_layer").rpartition(".")
     return is_mamba(model.get_submodule(owner)) and name != "in_proj"
+
+
+def has_own_product(layer: nn.Module) -> bool:
+    """Whether a subclass of `Linear` computes something else than `x Wᵀ + b`, so that no adapter merges into it.
+
+    A copy of it is tried with small weights.
+    """
+    if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward:
+        return False
+    if type(layer).__module__.startswith("bitsandbytes."):
+        return False
+    with torch.device("cpu"), torch.no_grad():
+        x, weight, bias = torch.randn(3, _PROBE, _PROBE, generator=torch.Generator().manual_seed(0))
+        small = copy.copy(layer)
+        own = {"weight": weight, "bias": None if layer.bias is None else bias[0]}
+        vars(small).update(_parameters=layer._parameters | own, in_features=_PROBE, out_features=_PROBE)
+        try:
+            found = small.forward(x[None])
+        except (
+            Exception
+        ):  # A model's own code can fail in any way on weights of a size that it does not expect.
+            return True
+        wanted = nn.functional.linear(x[None], weight, own["bias"])
+    return not (
+        torch.is_tensor(found)
+        and found.shape == wanted.shape
+        and torch.allclose(found.float(), wanted, atol=0.1)
+    )
+
+
+def left_alone(model: Any) -> dict[str, nn.Module]:
+    """The linear layers that get no adapter although they look like projections: by `has_own_product`, or as idle."""
+    idle = encoder_tower_paths(model)
+    return {
+        path: m
+        for path, m in linear_layers(model).items()
+        if f"{path}.".startswith(idle) or has_own_product(m)
+    }
 
 
 def linear_layers(model: Any) -> dict[str, nn.Module]:

@@ -40,6 +40,13 @@ class ModelSpec:
     """Loads the tokenizer on the first call and caches it. It is lazy because planning needs no tokenizer."""
     stored_quantization: Mapping[str, Any] = field(default_factory=dict)
     """The checkpoint's `quantization_config`, which `config` no longer has."""
+    trained_names: Callable[[], frozenset[str]] = frozenset
+    """Reads the names of the parameters that the run has trained so far. Empty for a new run."""
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """The changes to the published config that `config` has."""
+        return self.files.with_overrides(self.settings.config)
 
     @property
     def keeps_stored_quantization(self) -> bool:

@@ -1,12 +1,14 @@
 """The reference model's log-probability of each reply, which is computed once and cached on disk.
 
-A value is filed under a hash of its example's tokens and labels, in a folder for that model. So later epochs,
-resumes and other runs find it whatever their order, hold-out or layout. Each file is named by its checksum.
+A value is filed under a hash of its example's tokens and labels, in a folder for that model. In fp32, later
+epochs, resumes and other runs find it whatever their order, hold-out or layout. In 16 bits, a folder is shared only by
+runs that would compute the same values. Each file is named by its checksum.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,13 @@ from shardrun.trainer.run.cache import cache_root, digest
 from shardrun.trainer.run.checksums import checksum
 from shardrun.trainer.run.files import replacing
 
-_FORMAT = 1
+_FORMAT = 2
+_NOT_STRUCTURE = {"r", "alpha"}
+_ROUNDING_CHOICES = {
+    "hardware", "backend", "nodes", "processes_per_node", "context_parallel", "precision", "tf32", "attention",
+    "kernels", "fused_kernels", "fast_path", "state_kernels", "tile_tokens", "micro_batch_tokens", "share_prefix",
+    "compile",
+}  # fmt: skip
 _ENTRY = np.dtype([("key", "<i8"), ("value", "<f4")])
 
 
@@ -57,23 +65,33 @@ def summed_log_probs(
     return {key: value for part in batcher.ranks.all_gather(mine) for key, value in part.items()}
 
 
-def _model_identity(spec: ModelSpec, plan: Plan, ranks: Ranks) -> list[Any]:
-    """All that the model's outputs depend on before training. A new adapter starts at zero, so it is not part."""
+def _cache_key(spec: ModelSpec, plan: Plan, ranks: Ranks, batching: object) -> list[Any]:
+    """All that the model's outputs depend on before training.
+
+    In fp32 that is the model alone: a new adapter starts at zero, and the plan changes nothing. With fewer bits, the
+    rounding also depends on which layers are adapted or quantized, on the kernels, and on the micro-batches.
+    """
     tokens = len(spec.tokenizer.hf)
     new_rows = [tokens, spec.seed] if tokens > spec.config.get_text_config().vocab_size else None
-    numerics = [plan.precision, plan.tf32, spec.settings.quantization]
-    return [_FORMAT, fingerprint(spec.files, ranks), spec.settings.config, new_rows, numerics]
+    model = [fingerprint(spec.files, ranks), spec.overrides, spec.auto_class, spec.settings.legacy, new_rows]
+    if plan.precision == "fp32" and not plan.tf32 and spec.settings.quantization == "none":
+        return [_FORMAT, model]
+    adapters = spec.lora and spec.lora.model_dump(exclude=_NOT_STRUCTURE)
+    layers = [spec.settings.quantization, spec.settings.freeze, adapters]
+    libraries = [version(name) for name in ("torch", "transformers")]
+    return [_FORMAT, model, layers, plan.model_dump(include=_ROUNDING_CHOICES), libraries, batching]
 
 
 class ReferenceTable:
     """The known log-probabilities of one model, the same on every rank. Creating one is a collective.
 
-    Only rank 0 reads and writes the cache, so the nodes need not share it.
+    Only rank 0 reads and writes the cache, so the nodes need not share it. `batching` identifies the examples and
+    their order.
     """
 
-    def __init__(self, spec: ModelSpec, plan: Plan, ranks: Ranks) -> None:
+    def __init__(self, spec: ModelSpec, plan: Plan, ranks: Ranks, batching: object) -> None:
         self.ranks = ranks
-        self.folder = cache_root() / "reference" / digest(_model_identity(spec, plan, ranks))[:32]
+        self.folder = cache_root() / "reference" / digest(_cache_key(spec, plan, ranks, batching))[:32]
         self._unsaved: dict[int, float] = {}
         self._keys, self._values = np.empty(0, np.int64), np.empty(0, np.float32)
         self._merge(ranks.broadcast(self._read() if ranks.is_main else np.empty(0, _ENTRY)))

@@ -39,7 +39,7 @@ RECORDED_FILES = (
 """The files that a run writes whole, through `RunFolder.replacing`. Its status, events and logs change all the time."""
 SWEEP_FILE = ".shardrun-sweep.json"
 """The record in a sweep's folder, which holds runs and cannot be one."""
-RUN_FOLDERS = ("checkpoints", "final", "tensorboard", "evaluations")
+RUN_FOLDERS = ("checkpoints", "final", "starting_model", "tensorboard", "evaluations")
 
 
 class _Status(BaseModel, strict=True):
@@ -125,6 +125,11 @@ class RunFolder:
     @property
     def final(self) -> Path:
         return self.path / "final"
+
+    @property
+    def starting_model(self) -> Path:
+        """The run's own copy of the adapter that it starts from, if it starts from one."""
+        return self.path / "starting_model"
 
     @property
     def has_final(self) -> bool:

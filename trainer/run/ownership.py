@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -82,7 +82,11 @@ class Record(BaseModel):
 
     files: dict[str, Written | None] = {}
     base_model: dict[str, str] = {}
-    """For an export, the fingerprint of the model that it was trained from."""
+    """This and the fields below are, for an export, the `RunIdentity` of its run."""
+    objective_inputs: dict[str, str] = {}
+    tokenizer: dict[str, str] = {}
+    data_fingerprint: str = ""
+    encoder_version: int = 0
 
 
 def read_record(file: Path) -> Record | None:
@@ -187,12 +191,13 @@ def _replace_contents(draft: Path, folder: Path, record: Record, old: Files, not
 
 @contextmanager
 def replacing_recorded(
-    folder: Path, old: Files, base_model: Mapping[str, str] = {}, notify: Notify = print_note
+    folder: Path, old: Files, identity: Mapping[str, Any] = {}, notify: Notify = print_note
 ) -> Iterator[Path]:
     """Yield an empty draft folder. What the block writes there takes the place of the `old` files in `folder`.
 
     If the block raises, `folder` stays as it was. The user's files never pass through the draft, so a kill cannot
-    lose them. A symbolic link is written through. The caller must be the folder's only writer.
+    lose them. A symbolic link is written through. The caller must be the folder's only writer. `identity` holds
+    the other fields of the folder's `Record`.
     """
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -208,7 +213,7 @@ def replacing_recorded(
         map_files(make_durable, paths)
         names = (str(path.relative_to(draft)) for path in paths)
         files = dict(zip(names, map_files(Written.of, paths), strict=True))
-        record = Record(files=dict(files), base_model=dict(base_model))
+        record = Record(files=dict(files), **identity)
         if folder.exists():
             _replace_contents(draft, folder, record, old, notify)
         else:

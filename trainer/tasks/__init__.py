@@ -9,13 +9,15 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from shardrun.trainer.config.job import Job
+from shardrun.trainer.run.folder import RunFolder
 
 if TYPE_CHECKING:  # Importing torch waits until the model's files have been found.
+    from shardrun.trainer.config.model_files import ModelFiles
     from shardrun.trainer.data.examples import PreparedData
     from shardrun.trainer.data.row_encoder import RowEncoder
     from shardrun.trainer.model.spec import ModelSpec
@@ -28,11 +30,16 @@ def load_task(job: Job) -> Task:
     return replace(task, **task.by_rows.get(job.objective.traits.rows, {}))
 
 
-def model_spec(job: Job) -> ModelSpec:
-    """Finds the model's files and reads its config. Before the model is loaded, apply `with_labels`."""
-    from shardrun.trainer.config.model_files import find_model, load_config
+def model_spec(job: Job, files: ModelFiles | None = None) -> ModelSpec:
+    """Reads the model's config. Before the model is loaded, apply `with_labels`.
 
-    files = find_model(job.model)
+    Without `files` it finds them: those that the job's run began from if it has begun, else those that the job names.
+    """
+    from shardrun.trainer.checkpoint.starting_model import starting_files, trained_names
+    from shardrun.trainer.config.model_files import load_config
+
+    run = RunFolder.of(job)
+    files = files or starting_files(job, run)
     task, config = load_task(job), load_config(job, files)
 
     from shardrun.trainer.data.causal_detection import holds_chats
@@ -61,6 +68,7 @@ def model_spec(job: Job) -> ModelSpec:
         seed=job.train.seed,
         load_tokenizer=cache(lambda: load_tokenizer(job, files, config, needs_template)),
         stored_quantization=stored,
+        trained_names=partial(trained_names, run) if files.begun else frozenset,
     )
     if task.check_model:
         task.check_model(spec)
@@ -73,7 +81,7 @@ def settle(job: Job, spec: ModelSpec) -> tuple[Job, ModelSpec]:
     if not (values := decide(job, spec) if decide else {}):
         return job, spec
     job = job.updated(values)
-    return job, model_spec(job)
+    return job, model_spec(job, spec.files)
 
 
 def with_labels(job: Job, spec: ModelSpec, label_names: Sequence[str]) -> ModelSpec:

@@ -1,20 +1,22 @@
-"""What an objective needs besides the model that it trains: a teacher, another reference, or the user's code."""
+"""What an objective needs besides the model that it trains: a teacher or another reference."""
 
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from shardrun.trainer.checkpoint.base_model import fingerprint
+from shardrun.trainer.checkpoint.run_identity import RunIdentity
+from shardrun.trainer.checkpoint.starting_model import as_stored
+from shardrun.trainer.config.data import Data
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.job import Job, Lora
-from shardrun.trainer.config.model_files import fetch_weights, find_model
+from shardrun.trainer.config.job import Job, Lora, Model
+from shardrun.trainer.config.model_files import ModelFiles, find_model, trained_with
 from shardrun.trainer.config.second_model import errors_of, frozen_job, second_model_settings
-from shardrun.trainer.config.user_code import code_checksum
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.data.tokenizer import load_tokenizer
-from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.model.spec import ModelSpec
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.run.files import read_json
+from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.tasks import model_spec, with_labels
 
 
 class SecondModel(NamedTuple):
@@ -26,17 +28,52 @@ class SecondModel(NamedTuple):
     spec: ModelSpec
 
 
-def find_second_model(job: Job) -> SecondModel | None:
-    """Finds the files of the job's teacher or other reference, if it has one. Reads no weights."""
+def _frozen_spec(own: Job, files: ModelFiles) -> ModelSpec:
+    spec = model_spec(own, files)
+    # It is given token ids, so it needs no chat template, nor the tokens that one would add.
+    return replace(
+        spec, load_tokenizer=cache(lambda: load_tokenizer(own, files, spec.config, lambda _: False))
+    )
+
+
+def find_second_model(job: Job, begun: RunFolder | None = None) -> SecondModel | None:
+    """Finds the files of the job's teacher or other reference, if it has one. Reads no weights.
+
+    `begun` is the run that has already trained with it, if one has.
+    """
     if not (named := job.objective.second_model):
         return None
     role, settings = named[0], second_model_settings(job)
     with errors_of(role):
-        own = frozen_job(job, settings, Lora() if find_model(settings).adapter else None)
-        spec = model_spec(own)
-    # It is given the student's token ids, so it needs no chat template, nor the tokens that one would add.
-    tokenizer = cache(lambda: load_tokenizer(own, spec.files, spec.config, lambda _: False))
-    return SecondModel(role, own, replace(spec, load_tokenizer=tokenizer))
+        files = find_model(settings)
+        stored = RunIdentity.of_run(begun).objective_inputs if begun else {}
+        if f"The {role}'s config.json" in stored or f"The {role}'s commit" in stored:
+            files = as_stored(files, stored, f"The {role}'s ")
+        own = frozen_job(job, settings, Lora() if files.adapter else None)
+        return SecondModel(role, own, _frozen_spec(own, files))
+
+
+def adapter_to_merge(job: Job, files: ModelFiles) -> tuple[Job, ModelSpec]:
+    """The job and the spec by which the adapter that `lora.fresh` merges is loaded as it was trained."""
+    assert files.to_merge
+    adapter, files = files.to_merge, replace(files, adapter=files.to_merge, to_merge=None)
+    trained = trained_with(adapter)
+    # A run that quantizes would round a small update back to the quantized values. Added to the base's own values,
+    # it changes as many of the roundings as it should.
+    quantization = trained.get("quantization", "none") if job.model.quantization == "none" else "none"
+    keys = {"quantization": quantization, "legacy": trained.get("legacy", False)}
+    settings = Model(name=job.model.name, trust_remote_code=job.model.trust_remote_code, **keys)
+    own = frozen_job(job, settings, Lora())
+    if files.adapter_config().get("task_type") == "CAUSAL_LM":  # Such as under a reward model's new head.
+        own = own.model_copy(update={"task": "causal-lm", "data": Data(train=job.data.train)})
+    spec = _frozen_spec(own, files)
+    if spec.stored_quantization and job.model.quantization != "none":
+        raise UserError(
+            f"{files.name} is stored quantized, so quantizing it again would round the merged adapter away. "
+            "Set model.quantization=none, or model.base to the unquantized model."
+        )
+    labels = read_json(adapter / "config.json").get("id2label", {}) if own.traits.has_classes else {}
+    return own, with_labels(own, spec, [labels[key] for key in sorted(labels, key=int)])
 
 
 def check_second_model(second: SecondModel, spec: ModelSpec, data: PreparedData) -> None:
@@ -58,17 +95,3 @@ def check_second_model(second: SecondModel, spec: ModelSpec, data: PreparedData)
             f"The {second.role} {name} has only {positions} positions, and an example has {longest} tokens. "
             f"Set data.max_length={positions}."
         )
-
-
-def objective_inputs(job: Job, second: SecondModel | None, ranks: Ranks | None = None) -> dict[str, str]:
-    """Identifies the user's code and the second model, which a resume may not change. With `ranks`, a collective."""
-    found = (
-        {f"The code of {job.objective.name}": code_checksum(job.objective.name)}
-        if job.objective.is_own
-        else {}
-    )
-    if second:
-        fetch_weights(second.spec.files)
-        parts = fingerprint(second.spec.files, ranks)
-        found |= {f"The {second.role}'s {name}": value for name, value in parts.items()}
-    return found

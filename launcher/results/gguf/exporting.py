@@ -17,6 +17,7 @@ from shardrun.launcher.results.gguf.modelfile import modelfile
 from shardrun.launcher.results.gguf.server import running_server, server_options
 from shardrun.launcher.results.gguf.template_defaults import fix_arguments
 from shardrun.trainer.checkpoint.model_card import model_card
+from shardrun.trainer.checkpoint.sharing import LINEAGE_FILE
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import weight_files
@@ -109,8 +110,9 @@ class GgufExport:
         fix_arguments(merged, template_arguments(self.job, spec.tokenizer))
         self._convert(merged, unquantized)
         trained = trained_log_probs(merged, self.job, spec, cases) if self.tools.server else None
-        for name in ("training_config.json", "metrics.json"):
-            (merged / name).rename(folder / name)
+        for name in ("training_config.json", "metrics.json", LINEAGE_FILE):
+            if (merged / name).exists():
+                (merged / name).rename(folder / name)
         shutil.rmtree(merged)
         print_note(f"Writing {self.kind} with llama.cpp's quantizer")
         metadata = token_metadata(spec.tokenizer, cases)

@@ -7,10 +7,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from shardrun.launcher.results.gguf import exporting
-from shardrun.launcher.results.gguf.llama_cpp import FOLDER_VARIABLE, find_llama_cpp
+from shardrun.launcher.results.gguf.llama_cpp import FOLDER_VARIABLE
 from shardrun.launcher.results.gguf.modelfile import find_frame, modelfile
 from shardrun.launcher.results.gguf.server import running_server
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.tasks import model_spec
 from support.commands import refusal, succeeds
 from support.preparing import assistant, chat, user
@@ -23,14 +22,6 @@ TEMPLATE = "{{bos_token}}{%for m in messages%}" + TURN + "{%endfor%}<repo_name>a
 TRAINED = TEMPLATE.replace("<repo_name>assistant:", "{{'<repo_name>assistant:' if add_generation_prompt}}")
 SYSTEM = 'Be "brief", {{ always }}.'
 ANSWERS = {"Which colour?": "Dark green 🌲", "How tall?": "Forty metres"}
-
-
-@pytest.fixture(scope="module")
-def tools():
-    try:
-        return find_llama_cpp(None, with_server=True)
-    except UserError:
-        pytest.skip(f"needs llama.cpp: run scripts/get-llama-cpp DIR, and set {FOLDER_VARIABLE} to DIR")
 
 
 @pytest.fixture(scope="module")

@@ -83,4 +83,10 @@ def test_a_push_is_private_checked_first_and_can_be_repeated(run):
         hub.refuses_uploads = False
         assert shardrun(*words, **options).returncode == 0
     assert hub.created.get("private") or hub.created["visibility"] == "private"
-    assert hub.files == {file.name: file.read_bytes() for file in run.final.iterdir()}
+    local = {file.name: file.read_bytes() for file in run.final.iterdir()}
+    assert hub.files.keys() == local.keys()
+    # The path of the base model is taken out of the first, which the second records.
+    assert {name for name in local if hub.files[name] != local[name]} == {
+        "adapter_config.json",
+        ".shardrun.json",
+    }

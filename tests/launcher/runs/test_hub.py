@@ -1,5 +1,7 @@
 """The Hub when it is busy, failing, out of reach or full."""
 
+import json
+
 import pytest
 from huggingface_hub import constants
 
@@ -13,8 +15,9 @@ from shardrun.trainer.config.job import Model
 from shardrun.trainer.config.model_files import ModelFiles, fetch_weights, find_model
 from shardrun.trainer.config.plan import Parameters
 from shardrun.trainer.run.folder import RunFolder
+from support.commands import contents, succeeds
 from support.hub import fake_hub
-from support.runs import tiny_job
+from support.runs import launch, tiny_job
 
 
 @pytest.fixture
@@ -46,7 +49,7 @@ def test_an_outage_is_not_taken_for_a_wrong_name_or_token(hub, tmp_path, capsys,
         find_model(Model(name="org/model"))
     with pytest.raises(UserError, match=f"status {status}.*Try again later"):
         fetch_weights(ModelFiles("org/model", "0" * 40, tmp_path))
-    check_push("me/model")
+    check_push("me/model", private=True)
     assert "the token could not be checked" in capsys.readouterr().err
 
 
@@ -79,3 +82,44 @@ def test_a_push_to_a_full_account_names_the_quota(hub, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(PushError, match=r"storage limit reached.*make the repository public"):
         push(tmp_path, "me/model", private=True)
+
+
+def test_a_push_replaces_our_earlier_files_and_has_no_local_path(hub, job, tmp_path_factory):
+    run = launch(job.updated({"lora": True, "export.hub": None, "train.max_steps": 1}))
+    config = run.final / "training_config.json"  # Releases before format 3 wrote the whole job there.
+    config.write_text(json.dumps(run.read_job().updated({"slurm.setup": ["wandb login hunter2"]}).to_dict()))
+    succeeds("export", run.path, "--hub", "me/model")
+    assert "adapter_model.safetensors" in hub.files
+    for name, text in hub.files.items():
+        assert b"hunter2" not in text, name
+        assert bytes(tmp_path_factory.getbasetemp()) not in text, name
+    assert (
+        json.loads((run.final / "adapter_config.json").read_text())["base_model_name_or_path"]
+        == job.model.name
+    )
+    hub.files["LICENSE"] = b"The user's own."
+    succeeds("export", run.path, "--merge", "--hub", "me/model")
+    assert hub.files == contents(run.path / "exports/step-000001-merged") | {"LICENSE": b"The user's own."}
+    succeeds("export", run.path, "--hub", "me/model")
+    assert hub.files.keys() == {*contents(run.final), "LICENSE"}
+
+
+def test_another_tools_weights_are_neither_deleted_nor_mixed_with(hub, tmp_path):
+    hub.created, hub.files = {"private": True}, {"adapter_model.safetensors": b"", "adapter_config.json": b""}
+    (tmp_path / "model.safetensors").write_text("")
+    with pytest.raises(PushError, match="which shardrun did not push"):
+        push(tmp_path, "me/model", private=True)
+    assert hub.commits == 0
+
+
+def test_a_public_repository_is_refused_unless_told(hub, job, tmp_path):
+    hub.created = {"private": False}
+    with pytest.raises(UserError, match=r"me/model is public.*export\.private=false"):
+        preflight.preflight(job, None)
+    preflight.preflight(job.updated({"export.private": False}), None)
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(PushError, match="me/model is public"):  # It may have been made public meanwhile.
+        push(tmp_path, "me/model", private=True)
+    assert hub.commits == 0
+    push(tmp_path, "me/model", private=False)
+    assert hub.commits == 1

@@ -1,6 +1,7 @@
 """Sweeps of real runs, whose ranks are forked, and the choices between rounds."""
 
 import json
+import shutil
 import threading
 from fractions import Fraction
 
@@ -17,7 +18,7 @@ from shardrun.launcher.sweeps.rounds import Standing, choose_round
 from shardrun.launcher.sweeps.status import stop_sweep
 from shardrun.trainer.run.folder import RunFolder
 from support import commands
-from support.commands import command, refusal, succeeds
+from support.commands import command, contents, refusal, succeeds
 from support.gpus import fake_driver
 from support.runs import curve, final_weights, finish, launch, start, tiny_job, wait_for
 from support.tiny import write_chats
@@ -191,3 +192,26 @@ def test_a_key_that_takes_a_list_is_swept_as_a_list_of_lists():
 def test_a_sweep_that_cannot_work_leaves_no_folder(words, tmp_path, given, cause):
     assert cause in refusal("sweep", *words, *given, f"output={tmp_path / 'sweep'}")
     assert not (tmp_path / "sweep").exists()
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_sweep_is_refused_once_its_data_has_changed(tiny_llama, tmp_path, finished):
+    rows, output = write_chats(tmp_path / "chats.jsonl", rows=12), tmp_path / "sweep"
+    keys = ["train.max_steps=1", "data.eval_size=2", "lora.r=[2,4]", f"output={output}", "--all"]
+    sweep = ["sweep", "--model", tiny_llama, *keys, "--data"]
+    succeeds(*sweep, rows)
+    if not finished:  # As if it had been stopped before its second run began.
+        shutil.rmtree(output / "run-2")
+    assert "other examples" in refusal(*sweep, write_chats(tmp_path / "other.jsonl", rows=13))
+    assert "missing.jsonl" in refusal(*sweep, tmp_path / "missing.jsonl")
+    assert "The best is" in succeeds(*sweep, rows.rename(tmp_path / "moved.jsonl"))
+    write_chats(tmp_path / "moved.jsonl", rows=13)
+    assert "other examples" in refusal(*sweep, tmp_path / "moved.jsonl")
+
+
+def test_a_sweep_does_not_adopt_a_run_of_the_users(words, tiny_llama, chats, tmp_path):
+    launch(tiny_job(tiny_llama, chats, tmp_path / "run-1", train__max_steps=1))
+    before = contents(tmp_path)
+    for flags in ([], ["--restart"]):
+        assert "is not this sweep's" in refusal("sweep", *words, *GRID, f"output={tmp_path}", *flags)
+    assert contents(tmp_path) == before

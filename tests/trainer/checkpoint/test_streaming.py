@@ -61,8 +61,8 @@ def test_a_streamed_merge_equals_a_whole_one(family, tmp_path, monkeypatch, caps
 
 
 def test_a_streamed_merge_that_is_wrong_is_refused(tiny_llama, tmp_path, monkeypatch):
-    def drop_adapters(stream):
-        merge_on_loading(stream)
+    def drop_adapters(base, stream, rounding):
+        merge_on_loading(base, stream, rounding)
         stream.after_loading[next(iter(stream.after_loading))].clear()
 
     merge_on_loading = merging._merge_on_loading

@@ -11,6 +11,7 @@ from shardrun.trainer.model.fused_lora import FusedLinear, set_fused
 from shardrun.trainer.model.grouped_product import Groups, StackProduct
 from shardrun.trainer.model.quantization import quantized
 from shardrun.trainer.model.quantized_stack import QuantizedStack
+from support.runs import assert_same_curve, launch, tiny_job
 
 SIZE, ROWS = 128, 1024
 
@@ -89,3 +90,12 @@ def test_experts_keep_an_update_below_their_spacing(joins, quantization, monkeyp
     after = StackProduct.apply(rows, stack, packing, groups, True, narrow, second)
     assert (after - before).norm() < 0.005 * before.norm()
     assert kept(after - before, wanted) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("backend", ["fsdp", "zero3"])
+def test_sharded_weights_are_gathered_for_the_plain_steps_too(tiny_llama, chats, tmp_path, backend):
+    keys = {"execution__precision": "bf16", "execution__kernels": "plain", "train__learning_rate": 1e-3}
+    alone = launch(tiny_job(tiny_llama, chats, tmp_path / "alone", **keys))
+    assert_same_curve(
+        launch(tiny_job(tiny_llama, chats, tmp_path / "sharded", **keys), backend, 2), alone, 0.02
+    )

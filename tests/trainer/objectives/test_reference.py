@@ -153,3 +153,22 @@ def test_a_second_model_must_share_the_vocabulary_and_stay_the_same(tiny_llama, 
     assert 0 < step["loss"] == step["divergence"] < step["cross_entropy"]
     make_model(teacher, "gpt2", vocab_size=512, seed=1)
     assert "The teacher's model.safetensors has changed" in refusal(*words, "train.max_steps=2")
+
+
+def test_a_quantized_run_does_not_use_the_values_of_one_with_other_layers_quantized(job_for):
+    launch(job_for("first", model__quantization="4bit"), stop_at=1)
+    run = launch(
+        job_for("second", model__quantization="4bit", lora__modules_to_save=["down_proj"]), stop_at=1
+    )
+    assert curve(run) == [pytest.approx(math.log(2), abs=1e-5)]
+
+
+@pytest.mark.parametrize("other", [{"lora": True}, {"execution__micro_batch_tokens": 40}])
+def test_in_bf16_the_curve_does_not_depend_on_what_the_cache_holds(job_for, cache, other):
+    keys = {"execution__precision": "bf16", "lora": False}
+    alone = launch(job_for("alone", **keys), stop_at=2)
+    shutil.rmtree(cache)
+    launch(job_for("other", **keys | other), stop_at=1)
+    after = launch(job_for("after", **keys), stop_at=2)
+    assert (passes(after), curve(after)) == (1, curve(alone))
+    assert passes(launch(job_for("faster", train__learning_rate=0.5, **keys), stop_at=1)) == 0

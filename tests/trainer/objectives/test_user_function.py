@@ -77,6 +77,6 @@ def test_a_resume_allows_new_comments_and_no_new_code(tiny_llama, chats, tmp_pat
     file.write_text(code)
     succeeds(*words, 1)
     file.write_text(code.replace("mean", "sum"))
-    assert f"The code of {file}:loss has changed" in refusal(*words, 2)
+    assert f"The code of {file.name}:loss has changed" in refusal(*words, 2)
     file.write_text(f"# The mean.\n{code}")
     succeeds(*words, 2)

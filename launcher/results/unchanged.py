@@ -1,0 +1,32 @@
+"""The checks by which `eval` refuses to score a run with something else than it was trained with."""
+
+from shardrun.launcher.results import models
+from shardrun.trainer.checkpoint.run_identity import RunIdentity
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.data.examples import PreparedData
+from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.objectives import objective_class
+from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.tasks.identity import objective_inputs, tokenizer_checksums
+from shardrun.trainer.tasks.second_model import find_second_model
+
+
+def check_rows(run: RunFolder, job: Job, spec: ModelSpec, data: PreparedData | None) -> None:
+    """Check that rows are read as in training, and that `data`, whose hold-out is about to be scored, is the run's."""
+    own, stored = models.job_of(run), RunIdentity.of_run(run)
+    if job.model != own.model:  # An override asks for another reading on purpose.
+        return
+    RunIdentity(tokenizer=tokenizer_checksums(spec)).check(stored, run.path, models.TO_USE)
+    if data and job.data == own.data and not stored.corrections_since(data):
+        purpose = "to score the rows that the run held out, or pass --data FILE"
+        RunIdentity(data_fingerprint=data.fingerprint).check(stored, run.path, purpose)
+
+
+def check_objective(run: RunFolder, job: Job) -> None:
+    """Check that the loss is about to be computed with the code and the second model that the run had."""
+    own = models.job_of(run)
+    if (job.objective.name, job.objective.second_model) == (own.objective.name, own.objective.second_model):
+        now = RunIdentity(objective_inputs=objective_inputs(job, find_second_model(job, run)))
+        now.check(RunIdentity.of_run(run), run.path, "to score this run, or set `objective` to another loss")
+    if objective_class(job).needs_reference(job) and not job.objective.second_model:
+        models.check_start(run, own)

@@ -1,0 +1,157 @@
+"""`RunIdentity`: all that a run's result depends on, and the comparison with what a run has stored.
+
+Resuming, evaluating, exporting and sweeping each compare the parts that they are about to use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardrun.trainer.checkpoint.base_model import changed_names, describe_change
+from shardrun.trainer.checkpoint.folder import CheckpointState, newest_state
+from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.identity import changed_keys
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.model_files import ModelFiles
+from shardrun.trainer.config.open_keys import as_begun
+from shardrun.trainer.data.corrections import CORRECTIONS
+from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.ownership import RECORD_FILE, Record, read_record
+
+if TYPE_CHECKING:  # It would bring NumPy into the quick commands.
+    from shardrun.trainer.data.examples import PreparedData
+
+Checksums = Mapping[str, str]
+
+CODE = "The code of "
+_TO_RESUME = "to resume, set another `output`, or pass --restart"
+_FINDINGS = {
+    "job": "{trained} belongs to another job: {what}.",
+    "objective_inputs": "{what} has changed since {trained} was saved.",
+    "base_model": "The base model is not the one that {trained} was trained from: {what}.",
+    "tokenizer": "The tokenizer is not the one that {trained} was trained with: {what} has changed.",
+    "data_fingerprint": "{trained} was trained on other examples: {what}.",
+}
+
+
+class ChangedError(UserError):
+    """Something that a run depends on is not as it was."""
+
+
+@dataclass(frozen=True)
+class RunIdentity:
+    """Identifies a run. A part that is empty is not compared: it was not asked for, or not stored."""
+
+    job: Mapping[str, Any] = field(default_factory=dict)
+    """The job's values. `config.identity` says which of them count."""
+    objective_inputs: Checksums = field(default_factory=dict)
+    """The user's objective with the modules that it imports, and a teacher or another reference."""
+    base_model: Checksums = field(default_factory=dict)
+    """The `fingerprint` of the starting model: its weights, config, remote code and adapter, with its overrides."""
+    tokenizer: Checksums = field(default_factory=dict)
+    """The tokenizer's files and the chat template."""
+    data_fingerprint: str = ""
+    """The examples of every split, as tokens."""
+    encoder_version: int = 0
+    """The version of the code that read the rows, which tells whether a correction explains other examples."""
+    files: ModelFiles | None = field(default=None, compare=False)
+    """Where the starting model is now, for messages."""
+
+    @classmethod
+    def stored_in(cls, source: CheckpointState | Record) -> RunIdentity:
+        """The identity in a checkpoint's state or in an export's record, which has no job."""
+        # Before format 3, the name of the user's objective had its whole path.
+        inputs = {
+            CODE + Path(name.removeprefix(CODE)).name if name.startswith(CODE) else name: value
+            for name, value in source.objective_inputs.items()
+        }
+        job = source.job if isinstance(source, CheckpointState) else {}
+        return cls(
+            job, inputs, source.base_model, source.tokenizer, source.data_fingerprint, source.encoder_version
+        )
+
+    @classmethod
+    def of_run(cls, run: RunFolder) -> RunIdentity:
+        """The identity that a run has stored: in its newest checkpoint or, if it has none, with `final/`."""
+        return cls.stored_in(newest_state(run) or read_record(run.final / RECORD_FILE) or Record())
+
+    def as_fields(self) -> dict[str, Any]:
+        """The fields that a checkpoint's state and an export's record both have."""
+        return {
+            "objective_inputs": dict(self.objective_inputs),
+            "base_model": dict(self.base_model),
+            "tokenizer": dict(self.tokenizer),
+            "data_fingerprint": self.data_fingerprint,
+            "encoder_version": self.encoder_version,
+        }
+
+    def differences(self, stored: RunIdentity) -> dict[str, str]:
+        """Says what differs from the stored identity, by the name of each part that does."""
+        found = {}
+        if self.job and stored.job:
+            then, now = (
+                as_begun(Job.model_validate(dict(job)), stored.job) for job in (stored.job, self.job)
+            )
+            found["job"] = "; ".join(changed_keys(then, now))
+        if names := changed_names(stored.objective_inputs, self.objective_inputs):
+            found["objective_inputs"] = names[0]
+        if names := changed_names(stored.base_model, self.base_model):
+            found["base_model"] = describe_change(names, stored.base_model, self.base_model, self.files)
+        if names := changed_names(stored.tokenizer, self.tokenizer):
+            found["tokenizer"] = names[0]
+        if self.data_fingerprint and stored.data_fingerprint not in ("", self.data_fingerprint):
+            found["data_fingerprint"] = (
+                "the contents of data.train, data.eval or data.test, the way they are read, or the tokenizer, "
+                "have changed"
+            )
+        return {part: what for part, what in found.items() if what}
+
+    def check(self, stored: RunIdentity, trained: Path, purpose: str = _TO_RESUME) -> None:
+        """Raises `ChangedError` for the first difference. `trained` is the checkpoint, export or run that stored it."""
+        for part, what in self.differences(stored).items():
+            finding = _FINDINGS[part].format(trained=trained, what=what)
+            raise ChangedError(f"{finding} {'Undo that' if part == 'job' else 'Restore that'} {purpose}.")
+
+    def corrections_since(self, data: PreparedData) -> list[str]:
+        """Describes the corrections to the reading of these rows that were made after this identity was stored."""
+        return [
+            f"{CORRECTIONS[name].description} ({f'{rows:,} of the training rows' if rows else 'held-out rows only'})"
+            for name, rows in data.corrections.items()
+            if CORRECTIONS[name].version > self.encoder_version
+        ]
+
+
+def check_same_job(folder: Path, state: CheckpointState, job: Job) -> None:
+    """Raises `ChangedError` if the job differs from the checkpoint's in a key that a resume may not change."""
+    RunIdentity(job.to_dict()).check(
+        RunIdentity.stored_in(state), folder, f"{_TO_RESUME} to delete the old run"
+    )
+
+
+def check_resume(
+    folder: Path, state: CheckpointState, identity: RunIdentity, data: PreparedData, total_steps: int
+) -> None:
+    """Raises `UserError` unless the run with this identity may go on from the checkpoint."""
+    stored = RunIdentity.stored_in(state)
+    # The examples show more exactly than its files whether the tokenizer has changed in a way that matters.
+    identity = replace(identity, tokenizer={})
+    if stored.data_fingerprint != data.fingerprint and (newer := stored.corrections_since(data)):
+        if not identity.job["checkpoint"]["accept_corrections"]:
+            lines = [
+                f"{folder} was trained before shardrun corrected how some of these rows are read:",
+                *(f"  {correction}" for correction in newer),
+                "To go on from it with the corrected rows, set checkpoint.accept_corrections=true; the curve will "
+                "differ from here on. To train on them from the start, pass --restart. `eval` and `export` work as "
+                "they are.",
+            ]
+            raise UserError("\n".join(lines))
+        identity = replace(identity, data_fingerprint="")
+    identity.check(stored, folder)
+    if state.step > total_steps:
+        raise UserError(
+            f"{folder} is at step {state.step}, past this job's {total_steps} steps. "
+            "Raise train.max_steps or train.epochs, or pass --restart."
+        )

@@ -1,0 +1,66 @@
+"""Gives a run its own copy of the adapter that it starts from or, under `lora.fresh`, that adapter merged."""
+
+from pathlib import Path
+
+from shardrun.trainer.checkpoint.base_model import fingerprint
+from shardrun.trainer.checkpoint.export import Export
+from shardrun.trainer.checkpoint.folder import saved_steps
+from shardrun.trainer.checkpoint.run_identity import RunIdentity
+from shardrun.trainer.checkpoint.sharing import lineage
+from shardrun.trainer.checkpoint.starting_model import copy_adapter, named_files, own_files
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.model_files import ModelFiles
+from shardrun.trainer.distributed.ranks import Ranks
+from shardrun.trainer.model.placement import DTYPES
+from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.ownership import README, RECORD_FILE, Notify, remove_folder, replacing_recorded
+from shardrun.trainer.run.progress import activity
+from shardrun.trainer.run.unrecorded import EXPORT_MARK
+from shardrun.trainer.tasks.second_model import adapter_to_merge
+
+
+def _merge(job: Job, files: ModelFiles, folder: Path, notify: Notify) -> None:
+    own, spec = adapter_to_merge(job, files)
+    precision = next((name for name, dtype in DTYPES.items() if dtype == spec.config.dtype), "fp32")
+    Export(spec, own, folder, 0, {}, notify, ancestors=lineage(files, job.model.name)).from_export(precision)
+    for name in (
+        README,
+        EXPORT_MARK,
+        "metrics.json",
+    ):  # They would describe a run, and none made this folder.
+        (folder / name).unlink()
+
+
+def _keep(job: Job, run: RunFolder, resumes: bool, notify: Notify) -> None:
+    folder = run.starting_model
+    if not resumes:
+        files = named_files(job)
+    elif (folder / RECORD_FILE).is_file():
+        return
+    else:
+        files = own_files(job, run, begun=True)
+        # A run that has no copy yet takes one, unless its adapter has changed, which its resume then refuses.
+        if not files.adapter or RunIdentity(base_model=fingerprint(files)).differences(
+            RunIdentity.of_run(run)
+        ):
+            return
+    if not (files.adapter or files.to_merge):
+        remove_folder(folder, run.exported_files(folder), notify)
+        return
+    with (
+        activity("Keeping the starting adapter"),
+        replacing_recorded(folder, run.exported_files(folder), notify=notify) as draft,
+    ):
+        if files.to_merge:
+            _merge(job, files, draft, notify)
+        else:
+            copy_adapter(files, job.model.name, draft)
+
+
+def keep_starting_model(job: Job, ranks: Ranks, notify: Notify) -> ModelFiles:
+    """Returns the files that the run trains from, once rank 0 has written any `starting_model/`. A collective."""
+    run = RunFolder.of(job)
+    resumes = ranks.is_main and bool(saved_steps(run))
+    if ranks.is_main:
+        _keep(job, run, resumes, notify)
+    return own_files(job, run, ranks.broadcast(resumes))

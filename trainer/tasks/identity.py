@@ -1,0 +1,52 @@
+"""Works out a job's `RunIdentity` from the files that it names."""
+
+from shardrun.trainer.checkpoint.base_model import fingerprint
+from shardrun.trainer.checkpoint.run_identity import CODE, RunIdentity
+from shardrun.trainer.checkpoint.sharing import public_name
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.model_files import fetch_weights, text_files
+from shardrun.trainer.config.user_code import code_checksums
+from shardrun.trainer.data.examples import PreparedData
+from shardrun.trainer.data.row_encoder import ENCODER_VERSION
+from shardrun.trainer.distributed.ranks import Ranks
+from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.run.cache import digest, remembered_checksum
+from shardrun.trainer.tasks.second_model import SecondModel
+
+
+def objective_inputs(job: Job, second: SecondModel | None, ranks: Ranks | None = None) -> dict[str, str]:
+    """Identifies the user's code and the second model. With `ranks`, a collective."""
+    found = {}
+    if job.objective.is_own:
+        own, imported = code_checksums(job.objective.name)
+        found[CODE + public_name(job.objective.name)] = own
+        found |= {f"The objective's imported module {name}": value for name, value in imported.items()}
+    if second:
+        fetch_weights(second.spec.files)
+        parts = fingerprint(second.spec.files, ranks)
+        found |= {f"The {second.role}'s {name}": value for name, value in parts.items()}
+    return found
+
+
+def tokenizer_checksums(spec: ModelSpec) -> dict[str, str]:
+    """Identifies the tokenizer's files, and a chat template that comes from elsewhere."""
+    folder = spec.files.tokenizer_folder
+    found = {str(file.relative_to(folder)): remembered_checksum(file) for file in text_files(folder)}
+    if spec.settings.chat_template not in (None, "chatml"):
+        found["model.chat_template"] = digest(spec.tokenizer.hf.chat_template)
+    return found
+
+
+def identify(
+    job: Job, spec: ModelSpec, data: PreparedData, second: SecondModel | None, ranks: Ranks | None = None
+) -> RunIdentity:
+    """The whole identity of a run of this job. With `ranks` it is a collective, in which they share out the reading."""
+    return RunIdentity(
+        job=job.to_dict(),
+        objective_inputs=objective_inputs(job, second, ranks),
+        base_model=fingerprint(spec.files, ranks),
+        tokenizer=tokenizer_checksums(spec),
+        data_fingerprint=data.fingerprint,
+        encoder_version=ENCODER_VERSION,
+        files=spec.files,
+    )
