@@ -98,6 +98,11 @@ def hardware_command(
         profile = partition_hardware(partition)
     else:
         profile = load_hardware(name) if name else profile_this_machine()
+    if out and out.is_file() and out.stat().st_size:
+        try:
+            load_hardware(str(out))
+        except UserError:
+            raise UserError(f"{out} exists, and is not a saved profile. Give --out another file.") from None
     if out:
         try:
             write_json(out, profile.model_dump(mode="json"))

@@ -101,9 +101,7 @@ def _unfrozen(t: Translation) -> None:
 
 
 def _adapter(t: Translation) -> None:
-    adapter = t.get("adapter")
-    if adapter not in (None, "lora", "qlora"):
-        raise t.refusal(f"adapter: {adapter} is not supported. Use lora or qlora, or remove it.")
+    adapter = t.choice("adapter", ("lora", "qlora"))
     t.put("lora", {"r": 8, "alpha": 16} if adapter else False, "adapter")
     if not adapter:
         _unfrozen(t)

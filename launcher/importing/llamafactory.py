@@ -18,7 +18,7 @@ _CATALOGUE = "dataset_info.json"
 def _columns(t: Translation, place: str, entry: dict[str, Any]) -> dict[str, Any]:
     given = t.mapping(f"{place}.columns", entry.pop("columns", {}))
     columns: dict[str, Any] = {role: given.pop(role) for role in ("messages", "tools") if role in given}
-    if t.get("stage") == "pt" and "prompt" in given:
+    if _stage(t) == "pt" and "prompt" in given:
         columns["text"] = given.pop("prompt")
     elif given.keys() & {"chosen", "rejected"}:
         columns |= {role: given.pop(role) for role in ("chosen", "rejected") if role in given}
@@ -27,7 +27,7 @@ def _columns(t: Translation, place: str, entry: dict[str, Any]) -> dict[str, Any
     elif given.keys() & {"prompt", "query", "response"}:
         prompt = [given.pop("prompt", "instruction"), *listed(given.pop("query", None))]
         columns |= {"prompt": prompt, "response": given.pop("response", "output")}
-    if "kto_tag" in given and t.get("stage") == "kto":
+    if "kto_tag" in given and _stage(t) == "kto":
         columns["label"] = given.pop("kto_tag")
     t.lose_inner(
         f"{place}.columns", [role for role, name in given.items() if (role, name) != ("system", "system")]
@@ -146,9 +146,7 @@ def _new_adapter(t: Translation) -> None:
 
 
 def _adapter(t: Translation) -> None:
-    kind = t.get("finetuning_type", "lora")
-    if kind not in ("lora", "full", "freeze"):
-        raise t.refusal(f"finetuning_type: {kind} is not supported. Use lora, full or freeze.")
+    kind = t.choice("finetuning_type", ("lora", "full", "freeze"), "lora")
     t.put("lora", {} if kind == "lora" else False, "finetuning_type")
     if kind == "freeze":
         _frozen(t)
@@ -189,14 +187,19 @@ def _tokenizer(t: Translation) -> None:
         t.put("model.template_args.enable_thinking", t.flag("enable_thinking"), "enable_thinking")
 
 
-def _objective(t: Translation, stage: str) -> None:
-    if stage not in ("sft", "pt", "dpo", "kto", "rm"):
-        raise t.refuse_reinforcement(f"stage: {stage}")
+def _stage(t: Translation) -> str | None:
+    if (given := str(t.get("stage")).lower()) in ("ppo", "grpo"):
+        raise t.refuse_reinforcement(f"stage: {given}")
+    return t.choice("stage", ("sft", "pt", "dpo", "kto", "rm"), "sft")
+
+
+def _objective(t: Translation) -> None:
+    stage = _stage(t)
     t.put("task", objectives.REWARD_TASK if stage == "rm" else "causal-lm", "stage")
     if stage == "kto":
         weights = {"kto_chosen_weight": "desirable_weight", "kto_rejected_weight": "undesirable_weight"}
         objectives.put(t, "kto", {"pref_beta": "beta", **weights}, "stage")
-    elif stage == "dpo" and (loss := t.get("pref_loss")) in ("orpo", "simpo"):
+    elif stage == "dpo" and (loss := str(t.get("pref_loss")).lower()) in ("orpo", "simpo"):
         objectives.put(t, loss, {"simpo_gamma": "gamma"} if loss == "simpo" else {}, "stage", "pref_loss")
         t.put("objective.beta", t.number("pref_beta", 0.1), "pref_beta")
         if loss == "orpo":
@@ -230,8 +233,7 @@ def _reference(t: Translation) -> None:
 
 
 def translate(t: Translation) -> None:
-    stage = t.get("stage", "sft")
-    _objective(t, stage)
+    _objective(t)
     t.put("model.name", t.path(t.get("model_name_or_path")), "model_name_or_path")
     t.copy({"model_revision": "model.revision"})
     _adapter(t)
@@ -239,7 +241,7 @@ def translate(t: Translation) -> None:
         _reference(t)
     _tokenizer(t)
     _data(t)
-    packed = t.flag("packing", stage == "pt") or t.flag("neat_packing")
+    packed = t.flag("packing", _stage(t) == "pt") or t.flag("neat_packing")
     shared.batch(t, "per_device_train_batch_size", 8, "packing", packed)
     t.put("train.epochs", t.number("num_train_epochs", 3), "num_train_epochs")
     t.put("train.learning_rate", 5e-5)

@@ -1,7 +1,7 @@
 """A job under construction from another tool's keys, with a record of what became of each key."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,16 @@ class Translation:
     def flag(self, key: str, default: bool = False) -> bool:
         """Read a source key as a boolean. The other tools read YAML 1.1, where `no` and `off` are false."""
         return str(self.get(key, default)).lower() not in ("false", "no", "off", "0")
+
+    def choice(self, key: str, choices: Sequence[str], default: str | None = None) -> str | None:
+        """Read a source key that names one of `choices`, in any case. Raises `UserError` for another value."""
+        if self.get(key) is None:
+            return default
+        if (value := str(self.get(key)).strip().lower()) not in choices:
+            raise self.refusal(
+                f"{key}: {value} is not supported. Use {', '.join(choices[:-1])} or {choices[-1]}."
+            )
+        return value
 
     def number(self, key: str, default: float = 0) -> float:
         value = self.get(key, default)

@@ -1,11 +1,17 @@
 """Translating a config of one of TRL's scripts, with the alignment handbook's keys for mixing data sets."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from shardrun.launcher.importing import adapters
 from shardrun.launcher.importing import trainer_arguments as shared
 from shardrun.launcher.importing.translation import Translation, listed
 from shardrun.launcher.importing.trl_trainers import LEARNING_RATES, trainer_of, translate_objective
+from shardrun.trainer.config.data import Source
+from shardrun.trainer.config.errors import UserError
+
+_COMPLETION_COLUMNS = {"prompt", "completion"}
 
 
 def _source(t: Translation, path: Any, **details: Any) -> dict[str, Any]:
@@ -82,17 +88,32 @@ def _data(t: Translation) -> None:
         t.put("data.max_length", t.number(key, 1024), key)
 
 
+def _has_completions(t: Translation) -> bool | None:
+    """Whether the first row has a prompt and a completion, by which TRL decides. None if that is not a local file."""
+    from shardrun.trainer.data.readers.rows import Reading
+    from shardrun.trainer.data.readers.sources import find_parts
+
+    for source in t.job["data"].get("train", [])[:1]:
+        path = ((t.out.parent if t.out else Path()) / Path(source["path"]).expanduser()).resolve()
+        with suppress(UserError):  # `shardrun data` will say what is wrong with it.
+            part = find_parts(Source(path=str(path)), "train")[0]
+            for row in part.rows(Reading(frozenset(_COMPLETION_COLUMNS))):
+                return row.values.keys() >= _COMPLETION_COLUMNS
+    return None
+
+
 def _trained_tokens(t: Translation) -> None:
     """For the SFT trainer, which alone can train a prompt."""
     if t.get("dataset_text_field", "text") != "text":
         t.put("data.columns.text", t.get("dataset_text_field"))
     t.credit("data.columns", "dataset_text_field")
-    replies = t.flag("assistant_only_loss") or t.flag("completion_only_loss")
+    has_completions = _has_completions(t)
+    replies = t.flag("assistant_only_loss") or t.flag("completion_only_loss", bool(has_completions))
     t.put("data.train_on", "replies" if replies else "all", "assistant_only_loss", "completion_only_loss")
-    if not replies:
+    if not replies and has_completions is None and t.get("completion_only_loss") is None:
         t.notes.append(
-            "TRL trains every token of a chat, so data.train_on is `all`. Set it to `replies` for prompt and "
-            "completion columns, where TRL trains only the completion."
+            "TRL trains every token of a chat, so data.train_on is `all`. The data is not at hand: set it to "
+            "`replies` if it has prompt and completion columns, where TRL trains only the completion."
         )
 
 

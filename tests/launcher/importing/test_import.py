@@ -107,6 +107,14 @@ def test_llamafactory_names_are_looked_up_in_its_catalogue(tmp_path):
     assert "lost" in account["notes"][0]
 
 
+@pytest.mark.parametrize(
+    ("row", "trained"), [({"prompt": "a", "completion": "b"}, "replies"), ({"text": "a"}, "all")]
+)
+def test_trls_default_of_what_is_trained_follows_the_columns(row, trained):
+    Path("rows.jsonl").write_text(json.dumps(row))
+    assert imported("model_name_or_path: a/b\ndataset_name: rows.jsonl")[0].data.train_on == trained
+
+
 def test_the_printed_job_loads_and_holds_no_token():
     Path("theirs.yaml").write_text(
         TRL + 'hub_token: hf_private\noptim: "lion\\nlora: true"\nneftune_noise_alpha: 5'
@@ -124,6 +132,7 @@ def test_the_printed_job_loads_and_holds_no_token():
         (AXOLOTL + "rl: grpo", "own samples"),
         (AXOLOTL + "process_reward_model: true", "each step"),
         (FACTORY + "stage: ppo", "own samples"),
+        (FACTORY + "stage: stf", "Use sft, pt, dpo, kto or rm"),
         (FACTORY + "stage: dpo\npref_loss: kto_pair", "Use sigmoid, ipo, hinge"),
         (TRL + "beta: 0.01\nnum_generations: 8", "own samples"),
         (TRL + "loss_type: discopop", "Use sigmoid, ipo, hinge"),
@@ -270,7 +279,7 @@ KTO = {"name": "kto", "beta": 0.1, "desirable_weight": 1, "undesirable_weight": 
             {"name": "simpo", "beta": 2, "gamma": 0.5},
             [],
         ),
-        (FACTORY + "stage: kto\nkto_rejected_weight: 3", KTO | {"undesirable_weight": 3}, []),
+        (FACTORY + "stage: KTO\nkto_rejected_weight: 3", KTO | {"undesirable_weight": 3}, []),
         (FACTORY + "stage: rm\nlora_dropout: 0.1", "bradley-terry", []),
         (TRL + "beta: 0.01\nmax_prompt_length: 512", DPO | {"beta": 0.01}, ["max_prompt_length"]),
         (

@@ -122,3 +122,13 @@ def test_long_examples_and_large_models_fit(test_data, model, hardware, method, 
     assert (plan["fits"], plan["longest_example"]) == (True, length)
     assert plan["processes_per_node"] <= 8
     assert any("beyond the" in warning for warning in plan["warnings"]) == (length > 8_192)
+
+
+def test_a_saved_profile_replaces_only_a_profile(tmp_path):
+    def save(name, file):
+        return CliRunner().invoke(app, ["hardware", name, "--out", str(tmp_path / file)]).exception
+
+    (tmp_path / "mine.json").write_text('{"model": "a/b"}')
+    assert "not a saved profile" in str(save("t4", "mine.json"))
+    assert [save("t4", "node.json"), save("l4", "node.json")] == [None, None]
+    assert json.loads((tmp_path / "node.json").read_text())["name"] == "l4"
