@@ -86,8 +86,8 @@ def _adapter_options(
         lines = [model, [*lora, "--enable-mixed-moe-lora-format"], ["--lora-modules", module], tokenizer]
     else:
         lines = [model, [*lora, "--lora-modules", f"{name}={location}"], tokenizer]
-    if spec.settings.config:
-        lines.append(["--hf-overrides", json.dumps(spec.settings.config)])
+    if spec.overrides:
+        lines.append(["--hf-overrides", json.dumps(spec.overrides)])
     if job.model.quantization == "4bit":
         lines.append(["--quantization", "bitsandbytes"])
     return lines

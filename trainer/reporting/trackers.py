@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from shardrun.trainer.checkpoint.sharing import shareable
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.secrets import without_secrets
 from shardrun.trainer.config.yaml_text import dump_yaml
@@ -58,7 +59,7 @@ class Trackers:
         RunFolder(self._folder).write_json(self._ids_file.name, read_json(self._ids_file) | ids, self._warn)
 
     def _keys(self) -> dict[str, Any]:
-        values = public_values(self._job.to_dict())
+        values = public_values(shareable(self._job.to_dict()))
         return {key: value for key, value in dotted(values) if value not in (None, "", [])}
 
     def _start_tensorboard(self) -> None:

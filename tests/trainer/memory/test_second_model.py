@@ -37,8 +37,7 @@ def test_another_reference_is_never_held_beside_the_model(plan):
 
 
 def test_the_time_of_a_run_counts_its_passes_without_gradients(plan):
-    seconds = [
-        plan("h100-80gb", f"objective={name}", "train.max_steps=100").rough_seconds
-        for name in ("simpo", "dpo", "kto")
+    plans = [
+        plan("h100-80gb", f"objective={name}", "train.max_steps=100") for name in ("simpo", "dpo", "kto")
     ]
-    assert [each / seconds[0] for each in seconds] == pytest.approx([1, 1.5, 2.5])
+    assert [each.rough_seconds / each.rough_step_seconds for each in plans] == pytest.approx([100, 150, 250])

@@ -133,10 +133,10 @@ def test_a_tracker_that_fails_midway_is_dropped_with_one_warning(resumed, home, 
     assert len(warnings) == 1
 
 
-def test_a_tracker_gets_nothing_of_slurm_and_no_secret(tiny_llama, chats, tmp_path):
+def test_a_tracker_gets_nothing_of_slurm_no_local_path_and_no_secret(tiny_llama, chats, tmp_path):
     pytest.importorskip("tensorboard")
     keys = {"slurm__account": "private-1", "objective": {"name": "own:loss", "judge_token": "private-2"}}
     keys |= {"report_to": "tensorboard", "data__system": "Call http://ada:private-3@tools.invalid"}
     Trackers(tiny_job(tiny_llama, chats, tmp_path, **keys), 0, pytest.fail).close()
     (sent,) = (file.read_bytes() for file in (tmp_path / "tensorboard").iterdir())
-    assert b"tools.invalid" in sent and b"private-" not in sent
+    assert b"tools.invalid" in sent and b"private-" not in sent and bytes(tiny_llama.parent) not in sent
