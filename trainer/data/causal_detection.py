@@ -52,6 +52,12 @@ def messages_in(value: Any) -> list[Message] | None:
         return None  # It is reported with its row's number once the rows are read.
 
 
+def _lacks_users(columns: Columns, name: str) -> bool:
+    """Whether a column of messages has replies alone, which are then rivals and no chat."""
+    chats = [messages_in(row.get(name)) or [] for row in columns.rows]
+    return all(message["role"] == "assistant" for chat in chats for message in chat)
+
+
 def _messages_format(columns: Columns, messages: tuple[str, ...], tools: Roles) -> CausalFormat:
     """The format of a file with a column of messages. If no chat ends with a reply, another column may hold it."""
     chats = [messages_in(row.get(messages[0])) for row in columns.rows]
@@ -118,7 +124,7 @@ def detect_format(columns: Columns) -> CausalFormat:
         return CausalFormat("chat", pair, tuple(name for name in context if name not in seen))
     if response == ("chosen",):
         return CausalFormat("chat" if "chosen" in chats else "continuation", {"response": response})
-    if not given and len(chats) == 1:
+    if not given and len(chats) == 1 and not (prompt and _lacks_users(columns, chats[0])):
         return CausalFormat("chat", {"messages": (chats[0],), **tools})
     if not given and (text := columns.find("text", _TEXTS)):
         if len({str(row.get("role") or row.get("from")) for row in columns.rows if is_chat(row)}) > 1:

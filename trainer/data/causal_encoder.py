@@ -275,10 +275,10 @@ class CausalEncoder(RowEncoder):
         ):
             corrections.add("template-date")
         typed, notes = self.tokenizer.typed_tokens, []
-        if tokens := typed.find(chat.messages, chat.tools):
+        if tokens := typed.find(self._with_system(chat), chat.tools):
             corrections.add("typed-tokens")
             notes = [_TYPED_AS_TOKEN.format(token) for token in tokens if not typed.stays_text(token)]
-            messages, tools = typed.marked(chat.messages, chat.tools)
+            messages, tools = typed.marked(self._with_system(chat), chat.tools)
             chat = replace(chat, messages=messages, tools=tools)
         try:
             row = self._chat(chat, template)

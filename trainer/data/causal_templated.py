@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from shardrun.trainer.data.causal_formats import is_lone_reply
 from shardrun.trainer.data.causal_records import Chat, Continuation
 from shardrun.trainer.data.chat.messages import Message
 from shardrun.trainer.data.readers.rows import SetAside
@@ -55,7 +56,7 @@ class TemplatedRows:
     def as_continuation(self, chat: Chat) -> Continuation | None:
         """The chat as a text to continue, if it is a templated prompt and its reply."""
         reply = chat.messages[-1]
-        if set(reply) != {"role", "content"} or (prompt := self.prompt_in(chat.messages[:-1])) is None:
+        if not is_lone_reply([reply]) or (prompt := self.prompt_in(chat.messages[:-1])) is None:
             return None
         text = reply["content"]
         is_own = all(marker in self._own for marker in self._marker.findall(prompt))

@@ -70,7 +70,7 @@ class Columns:
         self.split = self.given.pop("split", (None,))[0]
         """The path of `data.columns.split`, if the job has one."""
         mask = self.given.pop("mask", ("",))[0]
-        self.mask = Mask(mask.removeprefix("-"), not mask.startswith("-")) if mask else None
+        self.mask = Mask.named(mask, self.rows) if mask else None
         self.rows = [without_fields(row, ignored)[0] for row in self.rows]
         self.names = [name for name in self.names if name not in ignored]
         # A stray `answer` among documents should not decide the row format.

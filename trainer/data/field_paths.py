@@ -5,6 +5,7 @@ the number has the path `answers.votes`. `data.ignore` and the roles `score`, `w
 """
 
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -20,12 +21,14 @@ _YES = (
 _NO = "false no n bad worse incorrect wrong fail failed rejected non_preferred undesirable drop down thumbs_down"
 _WORDS = dict.fromkeys(_YES.split(), 1.0) | dict.fromkeys(_NO.split(), 0.0)
 _LONGEST_NUMBER = 32
+MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+"""A number whose comma may mark decimals or thousands."""
 _TOOL_COLUMNS = ("tools", "functions")
 
 
 def as_number(value: Any) -> float | None:
     """A number or a flag as a number, however a file spells it, with 1 for yes and 0 for no. None for all else."""
-    if isinstance(value, str) and len(value) > _LONGEST_NUMBER:
+    if isinstance(value, str) and (len(value) > _LONGEST_NUMBER or MAYBE_THOUSANDS.fullmatch(value.strip())):
         return None
     try:
         number = float(value.replace(",", ".") if isinstance(value, str) else value)

@@ -13,6 +13,7 @@ SEVERAL = "\0several"
 NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 # Class numbers with spaces between them, and not one number with spaces between its thousands.
 _SPACED_NUMBERS = re.compile(r"(?![1-9][0-9]{0,2}( [0-9]{3})+$)[0-9]+( +[0-9]+)+")
+_AMOUNTS_PER_OTHER = 4
 _MAYBE_DECIMAL_COMMA = re.compile(r"-?[0-9]+(,[0-9]+)?")
 
 
@@ -67,6 +68,13 @@ def _are_combinations(cells: Counter[str]) -> bool:
     return 2 * sum(cells[cell] for cell in composed) > sum(cells[cell] for cell in joined)
 
 
+def _are_mostly_amounts(cells: Counter[str]) -> bool:
+    """Whether the cells are fractions but for a few, such as `n/a`, which must not make classes of them all."""
+    numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
+    fractions = sum(not float(cell).is_integer() for cell in numbers)
+    return fractions > 2 and len(numbers) >= _AMOUNTS_PER_OTHER * (len(cells) - len(numbers))
+
+
 def detect_problem(cells: Counter[str], names: Sequence[str], models_problem: str | None) -> str:
     """The value of `data.problem` for these label cells.
 
@@ -89,6 +97,8 @@ def detect_problem(cells: Counter[str], names: Sequence[str], models_problem: st
         fractions = any(not float(cell).is_integer() for cell in cells)
         if fractions or models_problem == "regression":
             return "regression"
+    elif _are_mostly_amounts(cells):
+        return "regression"  # Which then names the first row that has no number.
     elif all(map(_MAYBE_DECIMAL_COMMA.fullmatch, cells)):
         example = next(cell for cell in cells if "," in cell)
         raise UserError(

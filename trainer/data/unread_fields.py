@@ -164,7 +164,8 @@ def _sightings(unread: Sequence[Field], assumption: Assumption | None) -> Iterat
             yield _turn_index(path, value, assumption)
             if not assumption.stated:
                 flag = as_flag(value)
-                yield _Sighting(Shape.VERDICT, (path,), () if flag is None else [flag], flag is None)
+                is_amount = flag is None and as_number(value) is not None
+                yield _Sighting(Shape.VERDICT, (path,), () if flag is None else [flag], is_amount)
     if assumption.about == "order":
         yield from _column_sightings(scalars, assumption.size)
 

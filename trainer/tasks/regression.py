@@ -1,6 +1,5 @@
 """Text classification whose label is a number, such as a rating or the similarity of two sentences."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from shardrun.trainer.batching.batcher import Inputs
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import Example
+from shardrun.trainer.data.field_paths import MAYBE_THOUSANDS
 from shardrun.trainer.data.problems import NUMBER
 from shardrun.trainer.data.readers.rows import RowError
 from shardrun.trainer.data.row_encoder import ColumnFormat, EncodedRow, Piece, Roles
@@ -25,7 +25,6 @@ from shardrun.trainer.tasks import text_classification as single
 from shardrun.trainer.tasks.text_classification import LabelledText, one_label, with_text
 
 _LARGEST = 1e15  # Its square, summed over a step, stays within fp32.
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _NOTICE = (
     "the labels are read as numbers (data.problem=regression). For classes, set data.problem=single-label."
 )
@@ -33,7 +32,7 @@ _NOTICE = (
 
 def _read(row: dict[str, Any], columns: Roles) -> LabelledText:
     record = with_text(row, columns, one_label(row, columns))
-    if _MAYBE_THOUSANDS.fullmatch(record.label):
+    if MAYBE_THOUSANDS.fullmatch(record.label):
         raise RowError(
             f"the comma in {record.label!r} may mark decimals or thousands. Write the label without it"
         )

@@ -114,7 +114,7 @@ def _refuse_several_numbers(columns: Columns, label: tuple[str, ...], names: Seq
 
 def _text_columns(columns: Columns, label: tuple[str, ...]) -> Roles:
     pairs = [] if "text" in columns.given else [pair for pair in _PAIRS if set(pair) <= set(columns.names)]
-    others = [name for name in columns.names if name not in label]
+    others = [name for name in columns.names if name not in (*label, columns.split or "split")]
     text = columns.require("text", pairs[0][:1] if pairs else others if len(others) == 1 else _TEXTS, label)
     pair = columns.find("text_pair", pairs[0][1:] if pairs else ())
     return {"text": text, **({"text_pair": pair} if pair else {})}

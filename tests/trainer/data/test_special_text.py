@@ -82,6 +82,13 @@ def test_a_special_token_in_a_message_stays_text(read, tmp_path):
     assert encoder.encode_prompt(question) == prompt
 
 
+def test_the_jobs_system_prompt_is_tokenized_alike_in_training_and_in_prediction(read):
+    encoder, data = read([chat(user("a"), assistant("red"))], data__system=f"never say {END} here")
+    prompt = encoder.encode_prompt("a")
+    assert data.train[0].input_ids[: len(prompt)].tolist() == prompt
+    assert prompt.count(encoder.tokenizer.hf.eos_token_id) == 2
+
+
 def test_the_jobs_own_tokens_and_those_that_a_reply_must_write_stay_tokens(read, tmp_path):
     tokenizer = make_tokenizer(special_tokens=["<|im_start|>", END, "<|call|>"])
     model = make_model(tmp_path / "model", tokenizer=tokenizer, weights=False)

@@ -203,6 +203,8 @@ MASKED = {
     "a nested flag": [
         chat(user("a"), assistant(text, metadata={"ok": ok})) for text, ok in ((BAD, "no"), (GOOD, "yes"))
     ],
+    "a flag that only good replies have": [chat(*RETRY[:3], assistant(GOOD, final=True))],
+    "a flag that only good rows have": [answered(GOOD, approved=True), answered(BAD)],
     "a verdict as a number": [answered(GOOD, label=1), answered(BAD, label=0)],
     "a verdict under any name": [answered(GOOD, thumbs="up"), answered(BAD, thumbs="down")],
 }
@@ -225,6 +227,7 @@ def test_a_reply_that_a_field_may_mark_as_bad_is_not_trained_unasked(read, shape
     [
         [chat(user("a"), assistant(BAD, stars=1), user("b"), assistant(GOOD, stars=5))],
         [chat(*RETRY, bad_turns=[1])] * 3,
+        [answered(GOOD, label=1), answered(BAD, label=0), answered("red", label="n/a")],
         [chat(*RETRY, first_good_turn=3)] * 3,
         [answered(GOOD)] * 150 + [answered(BAD, flagged=True)],
         [chat(user("a"), assistant(GOOD))] * 150 + [chat(user("a"), assistant(BAD, skip=True))],
@@ -238,6 +241,17 @@ def test_a_mask_beside_token_ids(read):
     rows = [{"input_ids": [5, 6, 7, 8], "supervised": [0, 0, 1, 1], "position_ids": [0, 1, 2, 3]}]
     data = read(rows, data__columns={"mask": advice(refusal(read, rows), "data.columns.mask")})[1]
     assert data.train[0].labels.tolist() == [-100, -100, 7, 8]
+
+
+def test_a_mask_on_turns_is_refused_where_rows_are_trained_whole(read):
+    row = chat(user("a"), assistant(GOOD, keep=False), label=True)
+    assert "one flag for each row" in str(
+        refusal(read, [row], objective="kto", data__columns={"mask": "keep"})
+    )
+
+
+def test_a_score_whose_comma_may_mark_thousands_is_refused(read):
+    assert "not '1,200'" in str(refusal(read, [LISTED | {"scores": ["900", "1,200"]}], objective="dpo"))
 
 
 def test_a_mask_of_the_wrong_length_names_its_row(read):

@@ -76,6 +76,11 @@ def test_the_problem_is_told_from_the_labels(bert, tmp_path, labels, keys, probl
     assert read(bert, tmp_path, labels, **keys) == (problem, shown)
 
 
+def test_one_cell_without_a_number_does_not_make_classes_of_fractions(bert, tmp_path):
+    with pytest.raises(UserError, match="line 5: the label 'n/a' is not a number"):
+        read(bert, tmp_path, [0.5, 1.25, 2.75, 3, "n/a"])
+
+
 def test_names_with_spaces_between_them_need_the_key(bert, tmp_path):
     with pytest.raises(UserError, match="'a b' may be one class, or several"):
         read(bert, tmp_path, ["a b", "a", "b"])

@@ -93,7 +93,10 @@ class Ranking:
         if self.given:
             return self._listed(row, self.given[0], order.size)
         if self.replies and (name := _known_scores(row, self.replies)):
-            is_new = name in _SCORE_KEYS
+            on_messages = "." in name and any(
+                isinstance(item, list) for item in structured(row[self.replies])
+            )
+            is_new = name in _SCORE_KEYS or on_messages
             return self._listed(row, name, order.size)._replace(corrections=["listed-scores"] * is_new)
         if self.found:
             raise SetAside(UNSCORED, ["listed-scores"])

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardrun.trainer.config.data import Source
 from shardrun.trainer.data.columns import PATH_ROLES, Columns, given_columns, ignored_fields
-from shardrun.trainer.data.field_paths import is_within, member_holding, without_fields
+from shardrun.trainer.data.field_paths import is_within, without_fields
 from shardrun.trainer.data.fields import FieldCounter, RowFields
 from shardrun.trainer.data.masks import Mask
 from shardrun.trainer.data.readers.rows import RowError, column_key, is_filled, keyed, listing
@@ -52,17 +52,16 @@ class SourceChecker:
         row, dropped = without_fields(whole, self._ignored)
         if self.missing:
             self.missing -= without_fields(whole, self.missing)[1]
-        is_judged = mask is not None and mask.is_on_row(row)
+        if mask:
+            mask.check_row(row, reads_turns="mask" in row_format.columns)
         record = row_format.read(row)
-        fields = row_format.fields(row, record)
         self._encoder.check_size(record)
-        if mask and not is_judged and "mask" not in row_format.columns and member_holding(row, mask.path):
-            raise RowError(
-                f"the mask {mask.path!r} is a list, and rows that are read as {row_format.kind} are trained "
-                "whole or not at all. Give one flag for each row"
+        fields = row_format.fields(row, record)
+        if mask and fields.assumption and fields.assumption.about != "order":
+            has_verdict = mask.is_in_file or not mask.trains
+            fields = fields._replace(
+                assumption=replace(fields.assumption, stated=has_verdict or fields.assumption.stated)
             )
-        if fields.assumption and fields.assumption.about != "order" and is_judged:
-            fields = fields._replace(assumption=replace(fields.assumption, stated=True))
         fields = self._with_roles(fields, [*self.paths, *filter(None, [split])])
         self._unread.add(row, fields, origin)
         ignored = {name: False for name in dropped if is_filled(whole.get(name))}

@@ -63,10 +63,11 @@ class Division:
             f"{self.column!r} divides it, so data.{purpose} takes the rows of {listing(sorted(self.taken))} and not "
             f"the {self.left_out:,} of {listing(others)}."
         )
+        if purpose != "train":
+            return notice
         return (
-            f"{notice} To score those, give it as data.eval or data.test too."
-            if purpose == "train"
-            else notice
+            f"{notice} To score those, give it as data.eval or data.test too. "
+            "To train on them, list that column in data.ignore."
         )
 
 

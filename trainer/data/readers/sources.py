@@ -5,6 +5,7 @@ import json
 import os
 import re
 import time
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +50,11 @@ _HUB_RECHECK_SECONDS = 3600
 
 def split_kind(name: str) -> str | None:
     """Whether a name such as `dev` or `test_sft` is that of a train, an eval or a test split. None for any other."""
-    found = _SPLIT_NAME.fullmatch(name.strip().casefold()) if len(name) < 40 else None
+    found = (
+        _SPLIT_NAME.fullmatch(unicodedata.normalize("NFKC", name).strip().casefold().rstrip("."))
+        if len(name) < 40
+        else None
+    )
     return _SPLIT_WORDS[found[1]] if found else None
 
 
