@@ -16,6 +16,7 @@ from shardrun.trainer.checkpoint.folder import Best, CheckpointState, checkpoint
 from shardrun.trainer.checkpoint.host_copy import HostCopy
 from shardrun.trainer.checkpoint.parts import own_parts, shards_of
 from shardrun.trainer.checkpoint.retention import rotate
+from shardrun.trainer.checkpoint.rounding import Rounding
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
 from shardrun.trainer.checkpoint.tensors import SavedTensors
 from shardrun.trainer.config.identity import job_fingerprint
@@ -199,10 +200,10 @@ class Checkpointer:
                 with self._unwatched():
                     save.published.result()
 
-    def load_weights(self, step: int) -> None:
-        """Gives the model that step's weights."""
+    def load_weights(self, step: int, rounding: Rounding | None = None) -> None:
+        """Gives the model that step's weights, with `rounding` as they are exported."""
         folder = checkpoint_path(self._run, step)
-        SavedTensors(folder, read_state(folder)).restore(self._backend, weights=True)
+        SavedTensors(folder, read_state(folder)).restore(self._backend, weights=True, rounding=rounding)
 
     @contextmanager
     def starting(self, resumed: CheckpointState | None) -> Iterator[None]:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardrun.trainer.backends.shards import FullTensor
 from shardrun.trainer.distributed.seeding import seed_for
 
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
@@ -20,12 +21,18 @@ _AT_ONCE = 2**22
 _MEASURED = 2**18
 
 
-def stochastic(exact: Tensor, dtype: torch.dtype, source: np.random.PCG64) -> Tensor:
-    """Rounds flat fp32 values to a 16-bit dtype. A value that the dtype can hold stays as it is."""
-    dropped = (1 << _DROPPED_BITS[dtype]) - 1
-    noise = torch.from_numpy(source.random_raw(len(exact) // 4 + 1).view(np.int16))[: len(exact)]
-    bits = noise.int().bitwise_and_(dropped).add_(exact.view(torch.int32))
-    return bits.bitwise_and_(~dropped).view(torch.float32).to(dtype)
+def stochastic(exact: Tensor, dtype: torch.dtype, seed: int, start: int = 0) -> Tensor:
+    """Rounds flat fp32 values to a 16-bit dtype. A value that the dtype can hold stays as it is.
+
+    They are a weight's elements from `start` on. Each element has its own noise, however the weight is split.
+    """
+    dropped, (draws, skipped) = (
+        (1 << _DROPPED_BITS[dtype]) - 1,
+        divmod(start, 4),
+    )  # A draw has 4 times 16 bits.
+    noise = np.random.PCG64(seed).advance(draws).random_raw(len(exact) // 4 + 2).view(np.int16)
+    bits = torch.from_numpy(noise[skipped : skipped + len(exact)]).int().bitwise_and_(dropped)
+    return bits.add_(exact.view(torch.int32)).bitwise_and_(~dropped).view(torch.float32).to(dtype)
 
 
 class Rounding:
@@ -40,17 +47,24 @@ class Rounding:
 
     def read(self, name: str, read: Callable[[range], Tensor], count: int, base: Tensor | None) -> Tensor:
         """Returns a flat weight of `count` elements, which `read` gives in parts. `base` is its pretrained value."""
-        result, source = torch.empty(count, dtype=self.dtype), np.random.PCG64(seed_for(self._seed, name))
+        result = torch.empty(count, dtype=self.dtype)
         for start in range(0, count, _AT_ONCE):
             exact = read(range(start, min(start + _AT_ONCE, count))).float()
-            part = result[start : start + _AT_ONCE]
-            if self.dtype == torch.float32:
-                part.copy_(exact)
-                continue
-            part.copy_(stochastic(exact, self.dtype, source))
-            if base is not None and not start:
-                self._measure(name, *(each.flatten()[:_MEASURED].float() for each in (exact, part, base)))
+            result[start : start + _AT_ONCE] = self._part(name, exact, start)
+            if base is not None and not start and self.dtype != torch.float32:
+                self._measure(name, *(each.flatten()[:_MEASURED].float() for each in (exact, result, base)))
         return result
+
+    def _part(self, name: str, exact: Tensor, start: int) -> Tensor:
+        if self.dtype == torch.float32:
+            return exact
+        return stochastic(exact, self.dtype, seed_for(self._seed, name), start)
+
+    def as_exported(self, name: str, saved: FullTensor) -> FullTensor:
+        """A checkpoint's weight with the values that its export has, in fp32."""
+        return saved._replace(
+            read=lambda part: self._part(name, saved.read(part).float(), part.start).float()
+        )
 
     def rounded(self, name: str, exact: Tensor, base: Tensor | None = None) -> Tensor:
         if exact.dtype == self.dtype or exact.is_meta:

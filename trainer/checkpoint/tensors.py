@@ -15,6 +15,7 @@ from shardrun.trainer.backends.base import Backend
 from shardrun.trainer.backends.shards import FullTensor
 from shardrun.trainer.checkpoint.folder import CheckpointState, DamagedCheckpoint
 from shardrun.trainer.checkpoint.index import WEIGHTS, read_index
+from shardrun.trainer.checkpoint.rounding import Rounding
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.progress import counted
 
@@ -81,13 +82,17 @@ class SavedTensors:
                 "Check that the files of model.name have not changed."
             )
 
-    def restore(self, backend: Backend, weights: bool) -> None:
-        """Loads this rank's shards of the weights, a collective, or with `weights` false of the optimizer state."""
+    def restore(self, backend: Backend, weights: bool, rounding: Rounding | None = None) -> None:
+        """Loads this rank's shards of the weights, a collective, or with `weights` false of the optimizer state.
+
+        With `rounding`, the weights get the values that an export gives them.
+        """
         self.check_fits(backend.shapes)
         entries = self._entries(weights)
         for entry in counted(entries, len(entries), "saved tensors"):
             key, _, name = entry.partition("/")
-            backend.write(name, key, self._tensor(entry))
+            saved = self._tensor(entry)
+            backend.write(name, key, rounding.as_exported(name, saved) if rounding else saved)
             backend.ranks.beat()
         if weights:
             backend.use_written_weights()

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from shardrun.trainer.checkpoint.base_model import fingerprint
 from shardrun.trainer.checkpoint.export import Export
 from shardrun.trainer.checkpoint.folder import CheckpointState, checkpoint_path, read_state
 from shardrun.trainer.checkpoint.hub import PushError, push
 from shardrun.trainer.checkpoint.integrity import verify
+from shardrun.trainer.checkpoint.rounding import Rounding
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
 from shardrun.trainer.checkpoint.sharing import shareable
 from shardrun.trainer.config.job import Job
@@ -35,7 +38,7 @@ class FinalScores:
 
 
 def final_scores(training: Training, state: TrainState) -> FinalScores:
-    """Scores the best step, or else the last. Training cannot go on afterwards. A collective."""
+    """Scores the best step, or else the last, as it is exported. Training cannot go on afterwards. A collective."""
     job, data, recorder = training.job, training.data, training.context.recorder
     step, scores = state.best.step if state.best else state.step, {}
     if job.eval.tracked and not state.best:
@@ -49,11 +52,17 @@ def final_scores(training: Training, state: TrainState) -> FinalScores:
         recorder.say(f"The best {job.eval.tracked} was at step {step}, which becomes final/.")
     with training.context.watchdog.paused():
         verify(checkpoint_path(RunFolder.of(job), step), training.context.ranks, weights_only=True)
-    if data.eval and step == state.step:
-        scores["eval"] = state.evaluated[step]
-    elif data.eval:
-        training.checkpointer.load_weights(step)
-        scores["eval"] = evaluate(training, "eval", data.eval, state.step)
+    # A 16-bit forward pass sees fully trained weights rounded to the nearest value, which hides a small update.
+    dtype = training.backend.dtype
+    rounding = Rounding(dtype, job.train.seed) if not job.lora and dtype != torch.float32 else None
+    if step != state.step:
+        recorder.say(f"The best {job.eval.tracked} was at step {step}, which becomes final/.")
+    if reloads := bool(data.eval or data.test) and (step != state.step or rounding is not None):
+        training.checkpointer.load_weights(step, rounding)
+    if data.eval:
+        scores["eval"] = (
+            evaluate(training, "eval", data.eval, state.step) if reloads else state.evaluated[step]
+        )
     if data.test:
         scores["test"] = evaluate(training, "test", data.test, state.step)
         recorder.scores("test", scores["test"])

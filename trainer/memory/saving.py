@@ -32,11 +32,15 @@ def export_host_bytes(job: Job, shape: ModelShape, plan: Plan) -> int:
         return (weights.trainable + weights.frozen) * size
 
     whole, file = held(shape.weights), export_file_bytes(plan.host_memory_limit)
+    layer = max(map(held, shape.layers), default=0)
+    # The check computes in fp32, one layer at a time beside the embeddings.
+    widened = 0 if size == 4 else 2 * (held(shape.outer) + layer)
     if whole > file:
-        layer = max(map(held, shape.layers), default=0)
-        # The check runs one layer at a time beside the embeddings. Converting a layer may hold it twice.
-        running = held(shape.outer) + 2 * layer
+        # Converting a layer may hold it twice.
+        running = held(shape.outer) + 2 * layer + widened
         whole = running if job.lora and not job.export.merge else max(running, max(file, layer) + layer)
+    else:
+        whole += widened
     adapter = 4 * shape.weights.trainable if job.lora else 0
     return _EXPORT_PROCESS_BYTES + whole + adapter
 

@@ -2,12 +2,12 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from shardrun import launcher
 from shardrun.trainer.checkpoint import merging, rounding
 from shardrun.trainer.checkpoint.export_check import ExportError
 from shardrun.trainer.checkpoint.folder import checkpoint_path, read_state
@@ -52,12 +52,14 @@ def nearest(exact):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_rounding_is_right_on_average_and_leaves_exact_values_alone(dtype):
-    source, spacing = np.random.PCG64(0), torch.finfo(dtype).eps
-    found = stochastic(torch.full((100_001,), -1 - spacing / 10), dtype, source).double()
+    spacing = torch.finfo(dtype).eps
+    found = stochastic(torch.full((100_001,), -1 - spacing / 10), dtype, 0).double()
     assert set(found.tolist()) == {-1, -1 - spacing}
     assert (-1 - found.mean()) / spacing == pytest.approx(0.1, abs=0.005)
     exact = torch.cat([torch.randn(1000), torch.tensor([0, torch.inf, -torch.inf, 1e-7])]).to(dtype)
-    assert torch.equal(stochastic(exact.float(), dtype, source), exact)
+    assert torch.equal(stochastic(exact.float(), dtype, 0), exact)
+    values = torch.randn(1000)
+    assert torch.equal(stochastic(values[333:], dtype, 0, 333), stochastic(values, dtype, 0)[333:])
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -72,7 +74,7 @@ def test_a_merge_keeps_a_small_update_and_is_the_same_each_time(base, small_adap
 
 
 def test_the_check_refuses_weights_that_have_lost_the_update(small_adapter, tmp_path, monkeypatch):
-    monkeypatch.setattr(rounding, "stochastic", lambda exact, dtype, source: exact.to(dtype))
+    monkeypatch.setattr(rounding, "stochastic", lambda exact, dtype, *_: exact.to(dtype))
     with pytest.raises(ExportError, match=r"its weights have \d+% of the change from the base"):
         merge(small_adapter, tmp_path / "merged", "bf16")
 
@@ -111,6 +113,16 @@ def test_a_full_fine_tune_keeps_its_update_in_any_dtype(base, chats, tmp_path):
         assert kept(weights(folder), exact, weights(base)) == pytest.approx(1, abs=0.02)
     torch.testing.assert_close(weights(folder), exact, rtol=0, atol=0)
     assert "Use bf16, fp16, fp32" in refusal("export", run.path, "--dtype", "int8")
+
+
+@pytest.mark.parametrize("plan", [("single", 1), ("fsdp", 2), ("zero2", 2)])
+def test_the_final_scores_of_a_full_fine_tune_are_those_of_its_export(base, chats, tmp_path, plan):
+    keys = {"train__max_steps": 3, "train__learning_rate": 1e-5, "execution__precision": "bf16"}
+    run = launch(tiny_job(base, chats, tmp_path / "run", lora=False, data__eval=str(chats), **keys), *plan)
+    before, logged = (run.evaluations()[step]["loss"] for step in (0, 3))
+    final = json.loads((run.path / "eval_results.json").read_text())["loss"]
+    assert before - final > 2 * (before - logged)
+    assert before - final == pytest.approx(before - launcher.evaluate(run.path)["loss"], rel=0.05)
 
 
 def test_an_fp32_run_is_narrowed_on_request_also_from_final_alone(base, chats, tmp_path):
