@@ -1,7 +1,7 @@
 """The row format of a causal-lm file, which reads each row into a record. Nothing here needs a tokenizer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -37,6 +37,17 @@ def whole_numbers(row: Mapping[str, Any], column: str, length: int | None = None
     return values
 
 
+def _all_replies(chat: Chat) -> Assumption | None:
+    """That the chat's replies are to be imitated. None for the chosen side of a pair, which says so itself."""
+    if chat.findings.paired:
+        return None
+    assumption = chat.findings.assumption()
+    if chat.findings.marked or chat.findings.untrained:
+        return replace(assumption, item_fields=(), stated=True)
+    texts = tuple(message["content"] for message in chat.messages)
+    return replace(assumption, stated=chat.has_verdict, texts=texts)
+
+
 def _all_tokens(count: int) -> Assumption:
     return Assumption("tokens", count, range(count), [range(count)])
 
@@ -66,10 +77,8 @@ class CausalFormat:
 
     def fields(self, row: dict[str, Any], record: Record) -> RowFields:
         if isinstance(record, Chat):
-            found = record.findings
-            is_settled = found.paired or found.marked or bool(found.untrained)
-            assumed = None if is_settled else found.assumption(record.has_verdict)
-            return RowFields(column_uses(lift_request(row), record.used_columns), found.keys, assumed)
+            columns = column_uses(lift_request(row), record.used_columns)
+            return RowFields(columns, record.findings.keys, _all_replies(record))
         used, findings, assumption = set(self._taken), Findings(), None
         if isinstance(record, Tokens):
             used.update(("labels", "attention_mask", *_MASKS))
@@ -78,7 +87,11 @@ class CausalFormat:
         elif isinstance(record, Continuation):
             verdicts, rejected = verdict_columns(row, self._taken), rejected_column(row, self._taken)
             used.update((*verdicts, rejected or ""))
-            assumption = None if rejected else Assumption("turns", stated=bool(verdicts))
+            assumption = (
+                None
+                if rejected
+                else Assumption("turns", stated=bool(verdicts), texts=(record.prompt, record.completion))
+            )
         elif "messages" in self.columns:
             read_messages(row[self.columns["messages"][0]], findings)
         columns = column_uses(row, used)
@@ -87,7 +100,7 @@ class CausalFormat:
 
     def _chat(self, row: dict[str, Any]) -> Chat:
         chat = ChatReader(row, self.columns, self.unseen_context).read()
-        if self.mask and (untrained := self.mask.untrained(row, chat.findings.assumption(False))):
+        if self.mask and (untrained := self.mask.untrained(row, chat.findings.assumption())):
             return ChatReader(row, self.columns, self.unseen_context, untrained).read()
         return chat
 

@@ -16,13 +16,19 @@ Field = tuple[str, Any]
 """A path and the value there."""
 
 _YES = (
-    "true yes y good better correct right pass passed chosen accepted preferred desirable keep up thumbs_up"
+    "true yes y good better correct right pass passed chosen accepted preferred desirable keep up thumbs_up "
+    "best winner ok like positive"
 )
-_NO = "false no n bad worse incorrect wrong fail failed rejected non_preferred undesirable drop down thumbs_down"
+_NO = (
+    "false no n bad worse incorrect wrong fail failed rejected non_preferred undesirable drop down thumbs_down "
+    "worst loser dislike negative"
+)
 _WORDS = dict.fromkeys(_YES.split(), 1.0) | dict.fromkeys(_NO.split(), 0.0)
 _LONGEST_NUMBER = 32
 MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 """A number whose comma may mark decimals or thousands."""
+# A space alone may stand between thousands, and beside a point a comma may too, so such lists need brackets.
+_JOINED_NUMBERS = re.compile(r"\[[-+0-9.e\s,]+\]|[-0-9.]+( ?[;|] ?[-0-9.]+)+|[0-9]([, ] ?[0-9])+")
 _TOOL_COLUMNS = ("tools", "functions")
 
 
@@ -41,6 +47,16 @@ def as_flag(value: Any) -> bool | None:
     """A yes or a no, which may also be written as 1, and as 0 or -1. None for all else."""
     number = as_number(value)
     return number == 1 if number in (1, 0, -1) else None
+
+
+def parsed(value: Any) -> Any:
+    """Like `structured`, and also reads a list of numbers that is written as `[0 1]`, `0;1` or `0,0,1`."""
+    value = structured(value)
+    if not isinstance(value, str) or not _JOINED_NUMBERS.fullmatch(value) or as_number(value) is not None:
+        return value
+    items = re.findall(r"[^\s,;|\[\]]+", value)
+    is_list = len(items) > 1 and not MAYBE_THOUSANDS.fullmatch(value) and None not in map(as_number, items)
+    return items if is_list else value
 
 
 def _joined(path: str, key: Any) -> str:
@@ -75,7 +91,7 @@ def member_holding(row: Mapping[str, Any], path: str) -> Field | None:
     """The value at that path or, if the path leads into a list, that list with its own path."""
     for name, value in row.items():
         if is_within(path, [name]):
-            for found in members(structured(value), name):
+            for found in members(parsed(value), name):
                 if found[0] == path or (isinstance(found[1], list) and is_within(path, [found[0]])):
                     return found
     return None

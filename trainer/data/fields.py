@@ -58,6 +58,8 @@ class Assumption:
     """For each rival reply, the `reply_name` of all that it may be called: its text, column, letter or id."""
     stated: bool = False
     """Whether the user has spoken: the job names the chosen column, or the row has a verdict that is read."""
+    texts: tuple[str, ...] = ()
+    """The row's texts up to its last reply, by which rows that hold rival replies are found."""
 
     def lined_up(self, entries: Sequence[Any]) -> dict[int, Any] | None:
         """A list's entries by the index of the item that each is for. None if its length fits no such list."""

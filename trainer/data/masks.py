@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from shardrun.trainer.data.field_paths import as_flag, item_values, leaves, value_at
+from shardrun.trainer.data.field_paths import as_flag, item_values, leaves, parsed, value_at
 from shardrun.trainer.data.fields import Assumption
-from shardrun.trainer.data.readers.rows import RowError, SetAside, structured
+from shardrun.trainer.data.readers.rows import RowError, SetAside
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Mask:
         return any(
             path in (self.path, f"{name}.{self.path}")
             for name, value in row.items()
-            for path, _ in leaves(structured(value), name)
+            for path, _ in leaves(parsed(value), name)
         )
 
     def _is_off(self, values: Sequence[Any]) -> bool:

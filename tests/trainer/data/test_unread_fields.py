@@ -59,6 +59,10 @@ RANKED = {
     "an index": (LISTED | {"chosen_id": 1}, "winner"),
     "an index from 1": (LISTED | {"pick": 2}, "winner"),
     "a list of indexes": (LISTED | {"picks": [1]}, "winner"),
+    "a flag that only the best has": (items({}, {"is_accepted": True}), "score"),
+    "numbers as NumPy prints them": (LISTED | {"votes": "[1 5]"}, "score"),
+    "numbers between semicolons": (LISTED | {"votes": "0.5;2"}, "score"),
+    "an ordinal": (LISTED | {"pick": "Second"}, "winner"),
     "a letter": (LISTED | {"pick": "B"}, "winner"),
     "the reply's text": (LISTED | {"best": GOOD}, "winner"),
     "the reply's id": (items({"id": 730}, {"id": 731}) | {"accepted_answer_id": 731}, "winner"),
@@ -199,6 +203,7 @@ def answered(reply, **more):
 MASKED = {
     "a list for the turns": [chat(*RETRY, message_loss_mask=[0, 0, 0, 1])],
     "a list for the replies": [chat(*RETRY, metadata={"usable": [False, True]})],
+    "a list in a text": [chat(*RETRY, keep="0,0,0,1")],
     "a flag on each reply": [chat(user("a"), assistant(BAD, ok=False), user("b"), assistant(GOOD, ok=True))],
     "a nested flag": [
         chat(user("a"), assistant(text, metadata={"ok": ok})) for text, ok in ((BAD, "no"), (GOOD, "yes"))
@@ -227,6 +232,9 @@ def test_a_reply_that_a_field_may_mark_as_bad_is_not_trained_unasked(read, shape
     [
         [chat(user("a"), assistant(BAD, stars=1), user("b"), assistant(GOOD, stars=5))],
         [chat(*RETRY, bad_turns=[1])] * 3,
+        [chat(*RETRY, parts=["context", "context", "context", "target"])],
+        [chat(user("a"), assistant("red", weight=0), *RETRY, keep=[0, 0, 0, 0, 0, 1])],
+        [answered(GOOD, merit=0.9), answered(BAD, merit=0.1)],
         [answered(GOOD, label=1), answered(BAD, label=0), answered("red", label="n/a")],
         [chat(*RETRY, first_good_turn=3)] * 3,
         [answered(GOOD)] * 150 + [answered(BAD, flagged=True)],
@@ -284,12 +292,17 @@ def varied(row, **fields):
 
 
 HARMLESS = {
-    "row numbers and grades": (
-        varied(answered(GOOD), id=range(12), level=[0, 1, 2], year=[1999, 2004]),
+    "row numbers and grades of different prompts": (
+        varied(answered(GOOD), prompt="abcdefghijkl", id=range(12), level=[0, 1, 2], year=[1999, 2004]),
         "sft",
     ),
     "a flag that never differs": (varied(chat(*RETRY), checked=[True], reward=[1], turns=[4]), "sft"),
-    "a count that fits a chat by chance": (varied(chat(*RETRY), tool_uses=[0, 1, 3]), "sft"),
+    "a count that fits a chat by chance": (
+        [chat(user(n), *RETRY[1:], tool_uses=int(n)) for n in "013"],
+        "sft",
+    ),
+    "what an API counted": ([chat(user("a"), assistant(GOOD, usage={"tokens": n})) for n in range(3)], "sft"),
+    "a number beside a repeated row": (varied(answered(GOOD), year=[1999, 2004]), "sft"),
     "bookkeeping on replies": (
         [chat(user("a"), assistant(GOOD, id=n, timestamp=n)) for n in range(3)],
         "sft",

@@ -13,6 +13,7 @@ class WrittenTurn(NamedTuple):
     """One message as the row has it, before any is split or joined to another."""
 
     role: str
+    is_trained: bool
     unread: list[Field]
 
 
@@ -47,10 +48,11 @@ class Findings:
                 if not is_used:
                     self.unread += leaves(value, column_key(f"{prefix}{name}"))
 
-    def assumption(self, has_verdict: bool) -> Assumption:
-        """That every reply among the turns is to be trained."""
+    def assumption(self) -> Assumption:
+        """That every reply among the turns is to be trained, unless it is marked otherwise."""
         replies = [index for index, turn in enumerate(self.turns) if turn.role == "assistant"]
         spoken = [index for index, turn in enumerate(self.turns) if turn.role != "system"]
         lists = (range(len(self.turns)), spoken, replies)
-        unread = [self.turns[index].unread for index in replies]
-        return Assumption("turns", len(self.turns), replies, lists, unread, stated=has_verdict)
+        trained = [index for index in replies if self.turns[index].is_trained]
+        unread = [self.turns[index].unread for index in trained]
+        return Assumption("turns", len(self.turns), trained, lists, unread)

@@ -229,7 +229,8 @@ def read_messages(value: Any, findings: Findings | None = None) -> list[Message]
         if len(findings.turns) in findings.untrained:
             found = [message | {"weight": 0} for message in found]
         roles = [message["role"] for message in found] or [""]
-        findings.turns.append(WrittenTurn("assistant" if "assistant" in roles else roles[0], findings.unread))
+        role = "assistant" if "assistant" in roles else roles[0]
+        findings.turns.append(WrittenTurn(role, any(map(is_trained_reply, found)), findings.unread))
         for message in found:
             if messages and _continues_turn(messages[-1], message):
                 _join(messages[-1], message, findings)

@@ -26,6 +26,7 @@ _OWN_REPLIES = ("response", "output", "completion", "answer")
 _CHATS = ("messages", "conversations", "conversation")
 _LISTS = ("responses", "replies", "completions", "answers", "outputs", "generations", "ranked", *_OWN_REPLIES)
 _MESSAGE_KEYS = (*CONTENT_KEYS, "role", "from", "tool_calls", "function_call")
+_ORDINALS = ("first", "second", "third", "fourth")
 _ENDING = re.compile(r"(?<=\D)\d$|(?<=_)[a-z]$|^[a-z]$")
 _REPLY_KEYS = ("completion", "response", "answer", "output", "reply", "text", "content")
 KNOWN_COLUMNS = frozenset((*_CHOSEN, *_REJECTED, *_LISTS, "prompt_ids", "chosen_ids", "rejected_ids"))
@@ -83,7 +84,9 @@ def sibling_replies(columns: Columns) -> list[str]:
     """The first columns of texts or messages whose names differ only in their endings, if there are any."""
     families: dict[str, list[str]] = {}
     for name in columns.names:
-        if sibling_ending(name) and any(as_number(row.get(name, 0)) is None for row in columns.rows):
+        if sibling_ending(name) and any(
+            re.search(r"[^\W\d]", str(row.get(name) or "")) for row in columns.rows
+        ):
             families.setdefault(name[:-1], []).append(name)
     found = [names for names in families.values() if len(names) > 1]
     return max(found, key=lambda names: sum(len(str(row.get(names[0]))) for row in columns.rows), default=[])
@@ -143,6 +146,8 @@ def _order(
     if not any(ending.isalpha() for ending in endings):
         for own, letter in zip(names, ascii_lowercase, strict=False):
             own.add(letter)
+    for own, ordinal in zip(names, _ORDINALS, strict=False):
+        own.add(ordinal)
     for own, item in zip(names, fields, strict=False):
         own.update(reply_name(value) for path, value in item if as_number(value) is None or is_harmless(path))
     return Assumption("order", count, range(count), [range(count)], fields, names, stated)
