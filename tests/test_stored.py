@@ -17,8 +17,8 @@ from shardrun.trainer.checkpoint.starting_model import starting_files
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.run import folder as run_folder
 from shardrun.trainer.run.folder import RunFolder
-from support.commands import contents, flip_bit, succeeds
-from support.runs import curve, in_new_process, launch
+from support.commands import contents, flip_bit, refusal, succeeds
+from support.runs import curve, failure, in_new_process, launch
 from support.stored import cap_memory, copy_of_stored, try_every_command
 
 NEWEST = max(checkpoints.FORMAT_VERSION, run_folder.FORMAT_VERSION)
@@ -107,6 +107,26 @@ def test_a_resume_of_an_earlier_16_bit_lora_run_names_the_change_in_rounding(tmp
     launch(run.read_job().updated(keys), stop_at=3)
     launch(run.read_job())
     assert run.rank_log(0).read_text().count("rounded part of the adapter's output away") == 1
+
+
+def test_a_run_that_began_from_an_adapter_without_a_copy_takes_one_and_keeps_its_curve(tmp_path):
+    """It began without its parent's `model.config`, and goes on so."""
+    folder = copy_of_stored("format-2-continued", tmp_path)
+    parent, run = RunFolder.open(folder / "sft"), RunFolder.open(folder / "dpo")
+    launch(run.read_job(), stop_at=3)
+    shutil.rmtree(parent.path)
+    launch(run.read_job())
+    assert curve(run) == pytest.approx(json.loads((folder / "unbroken.json").read_text())["loss"], rel=1e-4)
+    assert launcher.evaluate(run.path) == pytest.approx(run.evaluations()[4], abs=1e-5)
+
+
+def test_such_a_run_is_refused_once_its_parent_has_changed_and_takes_no_copy(tmp_path):
+    folder = copy_of_stored("format-2-continued", tmp_path)
+    parent, run = RunFolder.open(folder / "sft"), RunFolder.open(folder / "dpo")
+    launch(parent.read_job().updated({"train.max_steps": 3}))
+    assert "has changed" in failure(run.read_job())
+    assert "has changed" in refusal("eval", run.path)
+    assert not run.starting_model.exists()
 
 
 def test_a_job_without_an_output_keeps_its_folder():

@@ -7,6 +7,7 @@ run still opens and resumes.
 from collections.abc import Iterator
 from contextlib import suppress
 from operator import attrgetter
+from pathlib import Path
 
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.identity import learning_keys
@@ -48,6 +49,10 @@ def _idle_in_job(job: Job) -> Idle:
             yield key, f"It is for the schedule wsd, and train.schedule is {train.schedule}."
     if train.schedule == "constant":
         yield "train.min_learning_rate", "The rate never decays under train.schedule=constant."
+    if Path(job.model.name).is_dir() and job.model.revision != "main":
+        yield "model.revision", f"It is for a model on the Hub, and {job.model.name} is a folder."
+    if not job.traits.causal:
+        yield "model.template_args", f"It is for a chat template, which the task {job.task} does not use."
     if not job.eval.best:
         yield "eval.greater_is_better", "It is about eval.best, which is not set."
     if not job.traits.generates:

@@ -22,10 +22,13 @@ from shardrun.launcher.sweeps.on_slurm import advance
 from shardrun.launcher.sweeps.rounds import next_round
 from shardrun.launcher.sweeps.status import sweep_status
 from shardrun.slurm.allocation import current_allocation
+from shardrun.trainer.checkpoint.base_model import fingerprint
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
+from shardrun.trainer.checkpoint.starting_model import is_fresh
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.model_files import fetch_weights
 from shardrun.trainer.config.text_table import visible
 from shardrun.trainer.evaluation.timing import is_greater_better
 from shardrun.trainer.run.disk import writing_to
@@ -89,6 +92,19 @@ def _check_begun(job: Job, checkpoint: Path | None, notify: Notify) -> CheckedJo
     return checked
 
 
+def _check_same_start(checked: CheckedJob, grid: Grid) -> None:
+    """Check that a run would begin from the adapter of which the runs that have begun keep their copies."""
+    files = checked.spec.files
+    fetch_weights(files)
+    now, model = RunIdentity(base_model=fingerprint(files), files=files), checked.job.model
+    for run in (
+        RunFolder.of(job)
+        for job in grid.jobs
+        if (job.model.name, job.model.base) == (model.name, model.base) and not is_fresh(job)
+    ):
+        now.check(RunIdentity.of_run(run), run.path)
+
+
 def _check_runs(
     grid: Grid, restart: bool, pool: GpuPool | None, notify: Notify
 ) -> tuple[dict[int, int | None], dict[int, str]]:
@@ -120,6 +136,8 @@ def _check_runs(
             with going_on_without(index, finished):
                 checked = checked or preflight(job, None, notify=notify)
                 needed[index] = pool.needed_by(checked) if pool else None
+            if checked and not checkpoint and checked.spec.files.adapter and not restart:
+                _check_same_start(checked, grid)
             if checked and checked.data.eval is None:
                 raise UserError(
                     "A sweep needs rows to score, and none are held out. Set data.eval or data.eval_size."

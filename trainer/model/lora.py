@@ -16,6 +16,7 @@ from shardrun.trainer.config.model_files import ADAPTER_WEIGHTS
 from shardrun.trainer.model.continued_adapter import continued_config
 from shardrun.trainer.model.fused_lora import FusedLinear, set_fused
 from shardrun.trainer.model.lora_targets import ALL_LINEAR, check_names, named_targets, target_options
+from shardrun.trainer.model.mixtures import listed_expert_paths, stacked_experts
 from shardrun.trainer.model.new_head import config_for_head, weights_for_head
 from shardrun.trainer.model.spec import ModelSpec
 
@@ -27,7 +28,19 @@ def _embedding_names(model: Any) -> list[str]:
     return [name for name, module in model.named_modules() if any(module is other for other in wanted)]
 
 
+def _check_keys_apply(model: Any, settings: Lora) -> None:
+    """Refuses the keys that this model leaves without effect."""
+    if settings.expert_rank not in ("auto", 0) and not (stacked_experts(model) or listed_expert_paths(model)):
+        raise UserError(
+            "lora.expert_rank would have no effect. This model has no experts. Remove lora.expert_rank."
+        )
+    if settings.bias != "none" and not any("bias" in name for name, _ in model.named_parameters()):
+        raise UserError("lora.bias would have no effect. This model has no biases. Remove lora.bias.")
+
+
 def _new_config(model: Any, spec: ModelSpec, settings: Lora, new_modules: Sequence[str]) -> LoraConfig:
+    if not spec.files.begun:
+        _check_keys_apply(model, settings)
     check_names(model, "lora.modules_to_save", settings.modules_to_save)
     # A task's head is small, and is trained in full.
     heads = [

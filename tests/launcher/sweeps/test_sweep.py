@@ -215,3 +215,16 @@ def test_a_sweep_does_not_adopt_a_run_of_the_users(words, tiny_llama, chats, tmp
     for flags in ([], ["--restart"]):
         assert "is not this sweep's" in refusal("sweep", *words, *GRID, f"output={tmp_path}", *flags)
     assert contents(tmp_path) == before
+
+
+def test_all_of_a_sweeps_runs_begin_from_the_same_adapter(tiny_llama, chats, tmp_path):
+    parent, output = (
+        launch(tiny_job(tiny_llama, chats, tmp_path / "sft", train__max_steps=1)),
+        tmp_path / "sweep",
+    )
+    keys = ["train.max_steps=1", "data.eval_size=2", "train.seed=[1,2]", f"output={output}", "--all"]
+    sweep = ["sweep", "--model", parent.final, "--data", chats, *keys]
+    succeeds(*sweep)
+    shutil.rmtree(output / "run-2")
+    launch(parent.read_job().updated({"train.max_steps": 2}))
+    assert "adapter_model.safetensors has changed" in refusal(*sweep)

@@ -1,0 +1,11 @@
+compute_environment: LOCAL_MACHINE
+distributed_type: 'NO'
+mixed_precision: 'no'
+num_machines: 1
+num_processes: 1
+machine_rank: 0
+main_process_ip: 127.0.0.1
+main_process_port: 46527
+rdzv_backend: static
+same_network: true
+use_cpu: false
