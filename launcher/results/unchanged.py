@@ -24,9 +24,9 @@ def check_rows(run: RunFolder, job: Job, spec: ModelSpec, data: PreparedData | N
 
 def check_objective(run: RunFolder, job: Job) -> None:
     """Check that the loss is about to be computed with the code and the second model that the run had."""
-    own = models.job_of(run)
+    own, stored = models.job_of(run), RunIdentity.of_run(run)
     if (job.objective.name, job.objective.second_model) == (own.objective.name, own.objective.second_model):
-        now = RunIdentity(objective_inputs=objective_inputs(job, find_second_model(job, run)))
-        now.check(RunIdentity.of_run(run), run.path, "to score this run, or set `objective` to another loss")
+        now = RunIdentity(objective_inputs=objective_inputs(job, find_second_model(job, stored)))
+        now.check(stored, run.path, "to score this run, or set `objective` to another loss")
     if objective_class(job).needs_reference(job) and not job.objective.second_model:
         models.check_start(run, own)

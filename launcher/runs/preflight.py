@@ -16,7 +16,7 @@ from shardrun.launcher.runs.job_inputs import check_inputs_are_spared
 from shardrun.launcher.runs.restarting import files_of_run
 from shardrun.launcher.runs.starting_point import home_of
 from shardrun.trainer.checkpoint import folder as checkpoints
-from shardrun.trainer.checkpoint.run_identity import check_resume, check_same_job
+from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_resume, check_same_job
 from shardrun.trainer.checkpoint.starting_model import is_fresh, named_files, own_files
 from shardrun.trainer.config.errors import UserError, missing_extra
 from shardrun.trainer.config.job import Job
@@ -163,8 +163,8 @@ def preflight(
     from shardrun.trainer.tasks.identity import identify
     from shardrun.trainer.tasks.second_model import adapter_to_merge, check_second_model, find_second_model
 
-    begun = home_of(resume_from) if resume_from else None
-    spec = model_spec(job, own_files(job, begun, begun=True) if begun else named_files(job))
+    stored = RunIdentity.stored_in(state) if state else None
+    spec = model_spec(job, own_files(job, home_of(resume_from), stored) if resume_from else named_files(job))
     job = job.updated({"model.revision": spec.files.job_revision})
     job, spec = settle(job, spec)
     check_new_tokens(spec)
@@ -177,7 +177,7 @@ def preflight(
     class_weights(job, data)
     check_best(job, score_names(job, data))
     facts = data_facts(job, data)
-    if second := find_second_model(job, begun):
+    if second := find_second_model(job, stored):
         check_second_model(second, spec, data)
     if resume_from and state:
         identity = identify(job, spec, data, second)

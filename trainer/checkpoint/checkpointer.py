@@ -114,6 +114,7 @@ class Checkpointer:
             job_fingerprint=job_fingerprint(self._job),
             label_names=list(self._data.label_names),
             job=self._job.to_dict(),
+            best_hooks=dict(self._identity.best_hooks),
             **self._identity.as_fields(),
         )
 

@@ -67,6 +67,8 @@ class CheckpointState(BaseModel):
     """A checksum of the user's objective, and of each file of a teacher or another reference, by what it is."""
     tokenizer: dict[str, str] = {}
     """A checksum of each of the tokenizer's files, and of the chat template. Empty before format 3."""
+    best_hooks: dict[str, str] = {}
+    """A checksum of the code of each of the user's hooks, if `eval.best` is a score of theirs."""
 
 
 def checkpoint_path(run: RunFolder, step: int) -> Path:

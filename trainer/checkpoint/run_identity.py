@@ -33,6 +33,7 @@ _FINDINGS = {
     "objective_inputs": "{what} has changed since {trained} was saved.",
     "base_model": "The base model is not the one that {trained} was trained from: {what}.",
     "tokenizer": "The tokenizer is not the one that {trained} was trained with: {what} has changed.",
+    "best_hooks": "The hook {what} has changed since {trained} was saved, and eval.best compares its scores.",
     "data_fingerprint": "{trained} was trained on other examples: {what}.",
 }
 
@@ -57,6 +58,8 @@ class RunIdentity:
     """The examples of every split, as tokens."""
     encoder_version: int = 0
     """The version of the code that read the rows, which tells whether a correction explains other examples."""
+    best_hooks: Checksums = field(default_factory=dict)
+    """The code of the user's hooks, by name, if one of them gives the score that picks the best step."""
     files: ModelFiles | None = field(default=None, compare=False)
     """Where the starting model is now, for messages."""
 
@@ -68,10 +71,13 @@ class RunIdentity:
             CODE + Path(name.removeprefix(CODE)).name if name.startswith(CODE) else name: value
             for name, value in source.objective_inputs.items()
         }
-        job = source.job if isinstance(source, CheckpointState) else {}
-        return cls(
-            job, inputs, source.base_model, source.tokenizer, source.data_fingerprint, source.encoder_version
+        identity = cls(
+            {}, inputs, source.base_model, source.tokenizer, source.data_fingerprint, source.encoder_version
         )
+        if isinstance(source, Record):
+            return identity
+        # Until a step has been picked, a hook may still be corrected.
+        return replace(identity, job=source.job, best_hooks=source.best_hooks if source.best else {})
 
     @classmethod
     def of_run(cls, run: RunFolder) -> RunIdentity:
@@ -102,6 +108,8 @@ class RunIdentity:
             found["base_model"] = describe_change(names, stored.base_model, self.base_model, self.files)
         if names := changed_names(stored.tokenizer, self.tokenizer):
             found["tokenizer"] = names[0]
+        edited = (name for name, code in self.best_hooks.items() if stored.best_hooks.get(name, code) != code)
+        found["best_hooks"] = next(edited, "")
         if self.data_fingerprint and stored.data_fingerprint not in ("", self.data_fingerprint):
             found["data_fingerprint"] = (
                 "the contents of data.train, data.eval or data.test, the way they are read, or the tokenizer, "

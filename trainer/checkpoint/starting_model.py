@@ -56,18 +56,18 @@ def as_stored(files: ModelFiles, stored: Mapping[str, str], prefix: str = "") ->
     return replace(files, overrides=overrides, begun=True)
 
 
-def own_files(job: Job, run: RunFolder, begun: bool) -> ModelFiles:
-    """The files that this run trains from: its own copy if it has one. `begun` is whether it has trained yet."""
+def own_files(job: Job, run: RunFolder, stored: RunIdentity | None) -> ModelFiles:
+    """The files that this run trains from: its own copy if it has one. `stored` is None if it has not begun."""
     if (run.starting_model / RECORD_FILE).is_file():
         files = find_model(Model(name=str(run.starting_model)))
-        return replace(files, job_revision=job.model.revision, begun=begun)
+        return replace(files, job_revision=job.model.revision, begun=stored is not None)
     if is_fresh(job):
         raise UserError(
             f"{run.starting_model} is gone, and it held the model beneath this run's adapter. Restore it, or train "
             "with --restart."
         )
     files = find_model(job.model)
-    return as_stored(files, RunIdentity.of_run(run).base_model) if begun else files
+    return as_stored(files, stored.base_model) if stored else files
 
 
 def starting_files(job: Job, run: RunFolder | None) -> ModelFiles:
@@ -75,7 +75,7 @@ def starting_files(job: Job, run: RunFolder | None) -> ModelFiles:
     if run and has_begun(run) and run.job_file.is_file():
         own = run.read_job()
         if (own.model.name, own.model.base, is_fresh(own)) == (job.model.name, job.model.base, is_fresh(job)):
-            return own_files(job, run, begun=True)
+            return own_files(job, run, RunIdentity.of_run(run))
     return named_files(job)
 
 

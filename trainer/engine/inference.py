@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from shardrun.trainer.checkpoint.run_identity import RunIdentity
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.config.model_files import fetch_weights
@@ -34,6 +35,15 @@ from shardrun.trainer.tasks.second_model import SecondModel, find_second_model
 
 def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr)
+
+
+def _second_model(job: Job) -> SecondModel | None:
+    """The job's teacher or other reference: as its run had it, unless the evaluation names another."""
+    stored = RunIdentity.of_run(RunFolder.of(job))
+    is_own = (
+        stored.job and Job.model_validate(stored.job).objective.second_model == job.objective.second_model
+    )
+    return find_second_model(job, stored if is_own else None)
 
 
 def _reference(job: Job, named: SecondModel | None, plan: Plan, ranks: Ranks, split: Split) -> ReferenceTable:
@@ -72,7 +82,7 @@ def load_runner(
     changes = {f"execution.{key}": value for key, value in values.items()}
     changes |= {} if split else {"objective": None}  # Predicting needs no loss, nor the user's code for one.
     job = job.updated(changes | {"train.optimizer": "adamw"})
-    second = find_second_model(job, RunFolder.of(job)) if split else None
+    second = _second_model(job) if split else None
     plan = RankPlanner(job, spec, layout, ranks, second=second.spec if second else None).plan()
     longest = int(split.lengths.max()) if split else 2**30
     use_cores(ranks)

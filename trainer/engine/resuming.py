@@ -44,10 +44,15 @@ def _with_earlier_best(job: Job, ranks: Ranks, state: CheckpointState, steps: li
     return state.model_copy(update={"best": best_of(job.eval, saved)})
 
 
-def as_resumed(job: Job, ranks: Ranks) -> Job:
-    """Returns the job with its open keys as its run settled them, if that has a checkpoint. A collective."""
-    latest = ranks.broadcast(checkpoints.latest_checkpoint(RunFolder.of(job)))
-    return as_begun(job, checkpoints.read_state(latest).job) if latest else job
+def as_resumed(job: Job, ranks: Ranks) -> tuple[Job, RunIdentity | None]:
+    """Returns the job with its open keys as its run settled them, and that run's identity, if it has a checkpoint.
+
+    A collective.
+    """
+    if not (latest := ranks.broadcast(checkpoints.latest_checkpoint(RunFolder.of(job)))):
+        return job, None
+    state = checkpoints.read_state(latest)
+    return as_begun(job, state.job), RunIdentity.stored_in(state)
 
 
 def resumed_state(

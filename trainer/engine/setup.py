@@ -103,9 +103,9 @@ def set_up(job: Job, context: RankContext, prefetch: bool) -> tuple[Training, Tr
     """
     run, ranks, recorder = RunFolder.of(job), context.ranks, context.recorder
     use_cores(ranks)
-    job = as_resumed(job, ranks)
+    job, stored = as_resumed(job, ranks)
     with recorder.stage("data"), context.watchdog.paused():
-        job, spec = settle(job, model_spec(job, keep_starting_model(job, ranks, recorder.say)))
+        job, spec = settle(job, model_spec(job, keep_starting_model(job, stored, ranks, recorder.say)))
         leaner, reasons = with_fallback(job)
         launched, layout = job_as_launched(leaner, os.environ, ranks.world_size)
         spec, data = prepare_job(job, spec)
@@ -113,7 +113,7 @@ def set_up(job: Job, context: RankContext, prefetch: bool) -> tuple[Training, Tr
         weights = class_weights(job, data)
         fetch_weights(spec.files)
         metric_names = objective_class(job).metrics_for(job, read_group(data.train, 0))
-        if second := find_second_model(launched, run if spec.files.begun else None):
+        if second := find_second_model(launched, stored):
             check_second_model(second, spec, data)
         sampler, facts = Sampler(job, data.train), data_facts(job, data)
         planner = RankPlanner(launched, spec, layout, ranks, facts, reasons, second.spec if second else None)

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from shardrun.trainer.checkpoint.base_model import fingerprint
 from shardrun.trainer.checkpoint.export import Export
-from shardrun.trainer.checkpoint.folder import saved_steps
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
 from shardrun.trainer.checkpoint.sharing import lineage
 from shardrun.trainer.checkpoint.starting_model import copy_adapter, named_files, own_files
@@ -31,18 +30,16 @@ def _merge(job: Job, files: ModelFiles, folder: Path, notify: Notify) -> None:
         (folder / name).unlink()
 
 
-def _keep(job: Job, run: RunFolder, resumes: bool, notify: Notify) -> None:
+def _keep(job: Job, run: RunFolder, stored: RunIdentity | None, notify: Notify) -> None:
     folder = run.starting_model
-    if not resumes:
+    if stored is None:
         files = named_files(job)
     elif (folder / RECORD_FILE).is_file():
         return
     else:
-        files = own_files(job, run, begun=True)
+        files = own_files(job, run, stored)
         # A run that has no copy yet takes one, unless its adapter has changed, which its resume then refuses.
-        if not files.adapter or RunIdentity(base_model=fingerprint(files)).differences(
-            RunIdentity.of_run(run)
-        ):
+        if not files.adapter or RunIdentity(base_model=fingerprint(files)).differences(stored):
             return
     if not (files.adapter or files.to_merge):
         remove_folder(folder, run.exported_files(folder), notify)
@@ -57,10 +54,13 @@ def _keep(job: Job, run: RunFolder, resumes: bool, notify: Notify) -> None:
             copy_adapter(files, job.model.name, draft)
 
 
-def keep_starting_model(job: Job, ranks: Ranks, notify: Notify) -> ModelFiles:
-    """Returns the files that the run trains from, once rank 0 has written any `starting_model/`. A collective."""
+def keep_starting_model(job: Job, stored: RunIdentity | None, ranks: Ranks, notify: Notify) -> ModelFiles:
+    """Returns the files that the run trains from, once rank 0 has written any `starting_model/`. A collective.
+
+    `stored` is the identity in the run's checkpoints, if it has any.
+    """
     run = RunFolder.of(job)
-    resumes = ranks.is_main and bool(saved_steps(run))
     if ranks.is_main:
-        _keep(job, run, resumes, notify)
-    return own_files(job, run, ranks.broadcast(resumes))
+        _keep(job, run, stored, notify)
+    ranks.barrier()
+    return own_files(job, run, stored)

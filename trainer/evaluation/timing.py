@@ -12,18 +12,29 @@ from shardrun.trainer.evaluation.text_overlap import ROUGE_NAMES
 _FEWEST_EVALUATIONS = 4
 
 
-def check_best(job: Job, task_scores: Sequence[str]) -> None:
-    """Raises `UserError` before training if `eval.best` names no score of this job.
-
-    A custom hook's score names are unknown until it runs, so with one any name is accepted.
-    """
+def _known_scores(job: Job, task_scores: Sequence[str]) -> list[str]:
     names = ["loss", *task_scores]
     for hook in job.eval.hooks:
         several = {"pass@k": [f"pass@{k}" for k in hook.k], "rouge": ROUGE_NAMES}
         several[tool_calls.HOOK] = tool_calls.SCORE_NAMES
         names += several.get(hook.name, [hook.name])
-    best = (job.eval.best or "loss").removeprefix("eval_").partition("/")[0]
-    if best not in names and not any(":" in name for name in names):
+    return names
+
+
+def is_best_from_own_hook(job: Job, task_scores: Sequence[str]) -> bool:
+    """Whether `eval.best` names a score that only a hook of the user's could give."""
+    return (job.eval.best or "loss").removeprefix("eval_").partition("/")[0] not in _known_scores(
+        job, task_scores
+    )
+
+
+def check_best(job: Job, task_scores: Sequence[str]) -> None:
+    """Raises `UserError` before training if `eval.best` names no score of this job.
+
+    A custom hook's score names are unknown until it runs, so with one any name is accepted.
+    """
+    names = _known_scores(job, task_scores)
+    if is_best_from_own_hook(job, task_scores) and not any(":" in name for name in names):
         raise UserError(f"eval.best: there is no score {job.eval.best!r}. This job has: {', '.join(names)}.")
 
 

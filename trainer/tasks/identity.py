@@ -9,8 +9,10 @@ from shardrun.trainer.config.user_code import code_checksums
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.data.row_encoder import ENCODER_VERSION
 from shardrun.trainer.distributed.ranks import Ranks
+from shardrun.trainer.evaluation.timing import is_best_from_own_hook
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.cache import digest, remembered_checksum
+from shardrun.trainer.tasks import score_names
 from shardrun.trainer.tasks.second_model import SecondModel
 
 
@@ -37,6 +39,13 @@ def tokenizer_checksums(spec: ModelSpec) -> dict[str, str]:
     return found
 
 
+def _best_hooks(job: Job, data: PreparedData) -> dict[str, str]:
+    own = [hook.name for hook in job.eval.hooks if ":" in hook.name]
+    if not own or not is_best_from_own_hook(job, score_names(job, data)):
+        return {}
+    return {public_name(name): digest(code_checksums(name)) for name in own}
+
+
 def identify(
     job: Job, spec: ModelSpec, data: PreparedData, second: SecondModel | None, ranks: Ranks | None = None
 ) -> RunIdentity:
@@ -48,5 +57,6 @@ def identify(
         tokenizer=tokenizer_checksums(spec),
         data_fingerprint=data.fingerprint,
         encoder_version=ENCODER_VERSION,
+        best_hooks=_best_hooks(job, data),
         files=spec.files,
     )

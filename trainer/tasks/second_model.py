@@ -15,7 +15,6 @@ from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.data.tokenizer import load_tokenizer
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.files import read_json
-from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.tasks import model_spec, with_labels
 
 
@@ -36,19 +35,18 @@ def _frozen_spec(own: Job, files: ModelFiles) -> ModelSpec:
     )
 
 
-def find_second_model(job: Job, begun: RunFolder | None = None) -> SecondModel | None:
+def find_second_model(job: Job, stored: RunIdentity | None = None) -> SecondModel | None:
     """Finds the files of the job's teacher or other reference, if it has one. Reads no weights.
 
-    `begun` is the run that has already trained with it, if one has.
+    `stored` is the identity of the run, if that has begun.
     """
     if not (named := job.objective.second_model):
         return None
     role, settings = named[0], second_model_settings(job)
     with errors_of(role):
         files = find_model(settings)
-        stored = RunIdentity.of_run(begun).objective_inputs if begun else {}
-        if f"The {role}'s config.json" in stored or f"The {role}'s commit" in stored:
-            files = as_stored(files, stored, f"The {role}'s ")
+        if stored and stored.objective_inputs:
+            files = as_stored(files, stored.objective_inputs, f"The {role}'s ")
         own = frozen_job(job, settings, Lora() if files.adapter else None)
         return SecondModel(role, own, _frozen_spec(own, files))
 

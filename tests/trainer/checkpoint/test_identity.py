@@ -195,3 +195,22 @@ def test_a_folder_without_a_head_is_refused(tiny_llama, chats, pairs, tmp_path, 
     )
     model, data = headless if role == "model" else tiny_llama, pairs if role == "reference" else chats
     assert "have no lm_head.weight" in failure(tiny_job(model, data, tmp_path / "run", objective=objective))
+
+
+def test_a_hook_may_be_edited_unless_it_picks_the_best_step(tiny_llama, chats, tmp_path):
+    code = "def score(predictions, references):\n    return {'mine': 1.0}\n"
+    (file := tmp_path / "hooks.py").write_text(code)
+    keys = {
+        "eval__hooks": [f"{file}:score"],
+        "eval__max_new_tokens": 1,
+        "eval__every": 1,
+        "data__eval_size": 2,
+    }
+    jobs = [
+        tiny_job(tiny_llama, chats, tmp_path / best, eval__best=best, **keys) for best in ("loss", "mine")
+    ]
+    for job in jobs:
+        launch(job, stop_at=1)
+    file.write_text(code.replace("1.0", "20.0"))
+    launch(jobs[0])
+    assert "The hook hooks.py:score has changed" in failure(jobs[1])
