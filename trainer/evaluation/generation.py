@@ -14,6 +14,7 @@ from shardrun.trainer.config.job import Eval
 from shardrun.trainer.data.scored_chats import ScoredChat
 from shardrun.trainer.evaluation.runner import Runner
 from shardrun.trainer.memory.search import has_room
+from shardrun.trainer.model.forward.rope_lengths import fresh_frequencies, switch_length
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.progress import counted
 
@@ -124,7 +125,7 @@ def generate_batch(
     }
     if stream:
         options["streamer"] = _Streamer(partial(_text, spec, requests[0].prompt, stop_ids=stop_ids), stream)
-    with forward.generating(backend.model):
+    with forward.generating(backend.model), fresh_frequencies(backend.model):
         output = backend.infer(
             lambda model, inputs: model.generate(**inputs, **options).tolist(),
             {"input_ids": ids, "attention_mask": mask},
@@ -157,14 +158,16 @@ def generate(
     # Generation keeps only the KV cache, which is several times smaller per token than training's activations.
     usual = runner.budget * (3 if plan.gradient_checkpointing else 12)
     budget = min(usual, plan.generation_tokens or usual) // settings.num_beams
+    switch = switch_length(forward.spec.config)
 
     def batches(costs: list[GroupCost]) -> list[list[GroupCost]]:
-        kinds: dict[tuple[bool, int], list[GroupCost]] = {}
+        kinds: dict[tuple[bool, int, int], list[GroupCost]] = {}
         for cost in costs:
             prompt, seed, _ = requests[cost.position]
-            kinds.setdefault(
-                (seed is None, _max_new_tokens(forward.spec, settings.max_new_tokens, prompt)), []
-            ).append(cost)
+            new = _max_new_tokens(forward.spec, settings.max_new_tokens, prompt)
+            # Past that length the batch's longest prompt sets the RoPE frequencies, so all must be equally long.
+            length = len(prompt) if switch and len(prompt) + new >= switch else 0
+            kinds.setdefault((seed is None, new, length), []).append(cost)
         return [batch for members in kinds.values() for batch in bucket_by_length(members, budget)]
 
     costs = [

@@ -52,24 +52,35 @@ def _depends_on_length(module: nn.Module) -> bool:
     return any(each in _KINDS for each in (kind.values() if isinstance(kind, Mapping) else [kind]))
 
 
+def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """A rotary module's hidden states, positions and other arguments, however they were passed."""
+    options = dict(zip(("x", "position_ids", "layer_type"), args, strict=False)) | kwargs
+    states = options.pop("x" if "x" in options else "hidden_states")
+    return states, options.pop("position_ids"), options
+
+
+def _forget(rotary: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Runs the module on one position, which makes dynamic RoPE forget the long sequences that it has seen."""
+    states, positions, options = _arguments(args, kwargs)
+    rotary.forward(states, torch.zeros_like(positions[..., :1]), **options)
+
+
 def _by_length(
     lengths: Tensor, rotary: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
 ) -> Any:
     """A forward hook that computes the rotary embedding again for each of the distinct `lengths`."""
-    options = dict(zip(("x", "position_ids", "layer_type"), args, strict=False)) | kwargs
-    states, positions = options.pop("x", None), options.pop("position_ids")
-    states = options.pop("hidden_states") if states is None else states
+    states, positions, options = _arguments(args, kwargs)
     first = torch.zeros_like(positions[..., :1])
     results = [output] if isinstance(output, Tensor) else list(output)  # Each is (rows, tokens, width).
     for length in lengths.unique().tolist():
-        rotary.forward(states, first, **options)  # A short sequence makes dynamic RoPE forget the long ones.
+        _forget(rotary, args, kwargs)
         # The added position tells the module the length.
         found = rotary.forward(
             states, torch.cat([positions.clamp(max=length - 1), first + length - 1], dim=-1), **options
         )
         parts, is_own = [found] if isinstance(found, Tensor) else found, (lengths == length)[..., None]
         results = [torch.where(is_own, part[:, :-1], old) for part, old in zip(parts, results, strict=True)]
-    rotary.forward(states, first, **options)
+    _forget(rotary, args, kwargs)
     return results[0] if isinstance(output, Tensor) else tuple(results)
 
 
@@ -85,4 +96,13 @@ def own_frequencies(model: nn.Module, lengths: Tensor | None) -> Iterator[None]:
                 hooks.enter_context(
                     rotary.register_forward_hook(partial(_by_length, lengths), with_kwargs=True)
                 )
+        yield
+
+
+@contextmanager
+def fresh_frequencies(model: nn.Module) -> Iterator[None]:
+    """A context for generating, in which the frequencies do not depend on any earlier, longer sequence."""
+    with ExitStack() as hooks:
+        for rotary in filter(_depends_on_length, model.modules()):
+            hooks.enter_context(rotary.register_forward_pre_hook(_forget, with_kwargs=True))
         yield

@@ -6,6 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from shardrun.trainer.data.examples import Example
+from shardrun.trainer.evaluation.generation import GenerationRequest, generate
+from shardrun.trainer.evaluation.runner import Runner
 from shardrun.trainer.model.forward.packing_check import PackingCheck
 from support import loading
 from support.preferences import PLAIN_SGD, judged, supervised, token_rows
@@ -47,6 +49,23 @@ def test_an_examples_loss_depends_on_no_other_example(kind, packed, chats, tmp_p
         examples = [Example(tokens[:length].numpy(), tokens[:length].numpy()) for length in lengths]
         losses = loading.mean_gradient(objective, examples)[0]
         assert losses.tolist() == pytest.approx(list(map(alone, lengths)), rel=1e-5)
+
+
+def test_a_generated_text_depends_on_no_other_prompt(chats, tmp_path):
+    folder = make(tmp_path / "model", "dynamic")
+    job = tiny_job(folder, chats, tmp_path / "run", lora=False, eval__max_new_tokens=8)
+    tokens = np.random.RandomState(0).randint(5, 400, size=90).tolist()
+    requests = [GenerationRequest(tokens[:length]) for length in (90, 70, 30, 28, 10)]
+
+    def runner():
+        return Runner(loading.loaded(job)[0], 1000, pytest.fail)
+
+    used = runner()
+    alone = [generate(runner(), job.eval, [request])[0] for request in requests]
+    assert [generate(used, job.eval, requests), generate(used, job.eval, requests[2:4])] == [
+        alone,
+        alone[2:4],
+    ]
 
 
 @pytest.mark.parametrize("objective", ["kto", "distill"])
