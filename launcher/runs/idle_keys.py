@@ -67,8 +67,10 @@ def _idle_in_job(job: Job) -> Idle:
 
 
 def _idle_on_data(job: Job, has_eval_rows: bool) -> Idle:
-    if not has_eval_rows:
-        yield "eval.every", "No rows are scored during training, which takes data.eval or data.eval_size."
+    every, steps = job.eval.every, job.train.max_steps
+    asks_for_none = isinstance(every, int) and steps is not None and every >= steps  # As `--debug` does.
+    if not (has_eval_rows or asks_for_none):
+        yield "eval.every", "It needs rows to score, and neither data.eval nor data.eval_size gives any."
     if job.data.problem == "regression":
         yield "train.class_weights", "The labels are read as numbers, unless data.problem says otherwise."
 
