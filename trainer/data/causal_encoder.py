@@ -1,6 +1,5 @@
 """Encodes chats, continuations, plain text and token ids as examples for a causal language model."""
 
-import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -27,14 +26,12 @@ from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.preferences.ranked import detect_supervised
 from shardrun.trainer.data.readers.rows import RowError, SetAside, listing
 from shardrun.trainer.data.row_encoder import TOO_LONG, Encoded, EncodedRow, Piece, RowEncoder, RowFormat
-from shardrun.trainer.data.row_sizes import MOST_CHARACTERS, check_sizes
+from shardrun.trainer.data.row_sizes import check_sizes, ids_in_pieces
 from shardrun.trainer.data.scored_chats import ScoredChat, row_template
 from shardrun.trainer.data.shared_start import shared_length
 from shardrun.trainer.data.tokenizer import Tokenizer
 
 _TEXT_WINDOW = 2048
-_SEARCHED = 4096
-_LAST_WORD_END = re.compile(r".*\w(?= \w)|.*\w(?=\W)", re.DOTALL)
 _TYPED_AS_TOKEN = "a message spells out {}, which this tokenizer can only read as the special token"
 _SPLIT = "the template rewrites earlier turns, so the chat is split to train each reply in its own context"
 _NO_SYSTEM = "the template has no system role, so the system prompt starts the first message"
@@ -176,20 +173,6 @@ class CausalEncoder(RowEncoder):
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.ids(text)
-
-    def _document_ids(self, text: str) -> list[int]:
-        """Tokenizes a text of any length. A long one is cut between words, and each piece follows the word before."""
-        ids: list[int] = []
-        start = 0
-        while start < len(text):
-            end = start + MOST_CHARACTERS
-            if end < len(text) and (found := _LAST_WORD_END.match(text, end - _SEARCHED, end)):
-                end = found.end()
-            before = text[max(0, start - 1) : start]
-            lead, piece = self._ids(before), self._ids(before + text[start:end])
-            ids += piece[len(lead) :] if piece[: len(lead)] == lead else self._ids(text[start:end])
-            start = end
-        return ids
 
     def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
@@ -374,7 +357,7 @@ class CausalEncoder(RowEncoder):
         text, eos = record.text, self.tokenizer.hf.eos_token
         if record.ends and eos and text.rstrip().endswith(eos):
             text = text.rstrip()
-        ids = self._with_bos(self._document_ids(text))
+        ids = self._with_bos(ids_in_pieces(text, self._ids))
         if record.ends and ids[-1:] != self._eos:
             ids = ids + self._eos
         # A window's first token is never predicted, so it is BOS, or else the last of the window before.

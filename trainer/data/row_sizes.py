@@ -1,8 +1,10 @@
-"""Limits on how much text one row may ask to have tokenized, which are checked before any is.
+"""Limits how much text is tokenized at once: a long document goes in pieces, and any other long row is refused.
 
 A tokenizer needs over a hundred bytes for each character of a text, and aborts the process when they are not there.
 """
 
+import re
+from collections.abc import Callable
 from typing import Any
 
 from shardrun.trainer.data.readers.rows import RowError
@@ -12,6 +14,8 @@ MOST_CHARACTERS = 2**22
 _CHARACTERS_PER_TOKEN = 8
 # Each reply of a row is tokenized with the whole prompt.
 _TEXTS_PER_ROW = 4
+_SEARCHED = 4096
+_LAST_WORD_END = re.compile(r".*\w(?= \w)|.*\w(?=\W)", re.DOTALL)
 
 
 def characters(value: Any) -> int:
@@ -36,3 +40,21 @@ def check_sizes(sizes: list[int], max_length: int) -> None:
             f"the row's {len(sizes):,} replies, each with the prompt, have {sum(sizes):,} characters, and the limit "
             f"is {_TEXTS_PER_ROW * most:,}. Shorten the prompt, keep fewer replies, or remove the row"
         )
+
+
+def ids_in_pieces(text: str, tokenize: Callable[[str], list[int]]) -> list[int]:
+    """Tokenizes a text of any length, cutting a long one between words.
+
+    Each piece is tokenized after the character before it, since some tokenizers put a space before a text's start.
+    """
+    ids: list[int] = []
+    start = 0
+    while start < len(text):
+        end = start + MOST_CHARACTERS
+        if end < len(text) and (found := _LAST_WORD_END.match(text, end - _SEARCHED, end)):
+            end = found.end()
+        before = text[max(0, start - 1) : start]
+        lead, piece = tokenize(before), tokenize(before + text[start:end])
+        ids += piece[len(lead) :] if piece[: len(lead)] == lead else tokenize(text[start:end])
+        start = end
+    return ids

@@ -3,7 +3,7 @@
 import pytest
 
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.data import causal_encoder
+from shardrun.trainer.data import row_sizes
 from shardrun.trainer.data.tokenizer import Tokenizer
 from support.preparing import prepared
 from support.tiny import WORDS, write_rows
@@ -36,7 +36,7 @@ def test_an_oversized_row_is_refused(tiny_llama, tmp_path, monkeypatch, rows, ke
 
 
 def test_a_long_document_is_tokenized_in_pieces_to_the_same_tokens(tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(causal_encoder, "MOST_CHARACTERS", 5000)
+    monkeypatch.setattr(row_sizes, "MOST_CHARACTERS", 5000)
     text = "".join(word + (" ", ".\n\n", "   ")[at % 7 % 3] for at, word in enumerate(WORDS * 60))
     encoder, data = prepared(tiny_llama, write_rows(tmp_path / "rows.jsonl", [{"text": text}]))
     learned = [token for at in range(len(data.train)) for token in data.train[at].input_ids[1:].tolist()]
