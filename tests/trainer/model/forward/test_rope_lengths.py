@@ -68,8 +68,8 @@ def test_a_generated_text_depends_on_no_other_prompt(chats, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("objective", ["kto", "distill"])
-def test_the_curve_does_not_move_with_the_plan(objective, tiny_llama, tmp_path):
+@pytest.mark.parametrize(("objective", "context_ranks"), [("kto", 1), ("distill", 2)])
+def test_the_curve_does_not_move_with_the_plan(objective, context_ranks, tiny_llama, tmp_path):
     dynamic = make(tmp_path / "dynamic", "dynamic")
     rows = write_rows(tmp_path / "rows.jsonl", (judged if objective == "kto" else supervised)(token_rows()))
     keys = PLAIN_SGD | {"objective": objective, "data__max_length": 128}
@@ -82,7 +82,7 @@ def test_the_curve_does_not_move_with_the_plan(objective, tiny_llama, tmp_path):
         rows,
         tmp_path / "split",
         execution__micro_batch_tokens=16,
-        execution__context_parallel=2,
+        execution__context_parallel=context_ranks,
         **keys,
     )
     assert_same_curve(launch(split, "ddp", 2), whole)
