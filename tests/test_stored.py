@@ -15,8 +15,10 @@ from shardrun.trainer.checkpoint.base_model import fingerprint
 from shardrun.trainer.checkpoint.integrity import verify
 from shardrun.trainer.checkpoint.starting_model import starting_files
 from shardrun.trainer.config.job_file import load_job
+from shardrun.trainer.engine.resuming import corrected_computations
 from shardrun.trainer.run import folder as run_folder
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.tasks import model_spec
 from support.commands import contents, flip_bit, refusal, succeeds
 from support.runs import curve, failure, in_new_process, launch
 from support.stored import cap_memory, copy_of_stored, try_every_command
@@ -107,6 +109,14 @@ def test_a_resume_of_an_earlier_16_bit_lora_run_names_the_change_in_rounding(tmp
     launch(run.read_job().updated(keys), stop_at=3)
     launch(run.read_job())
     assert run.rank_log(0).read_text().count("rounded part of the adapter's output away") == 1
+
+
+def test_a_resume_names_the_change_in_dynamic_rope_only_where_an_example_is_long_enough(tmp_path):
+    run = RunFolder.open(copy_of_stored("format-2", tmp_path) / "run")
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    job = run.read_job().updated({"model.config": {"rope_parameters": rope, "max_position_embeddings": 64}})
+    state, spec = checkpoints.newest_state(run), model_spec(job)
+    assert [len(list(corrected_computations(state, job, spec, longest))) for longest in (64, 65)] == [0, 1]
 
 
 def test_a_run_that_began_from_an_adapter_without_a_copy_takes_one_and_keeps_its_curve(tmp_path):

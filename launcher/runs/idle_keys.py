@@ -66,11 +66,7 @@ def _idle_in_job(job: Job) -> Idle:
                 raise UserError(f"{finding} Remove the option.")
 
 
-def _idle_on_data(job: Job, has_eval_rows: bool) -> Idle:
-    every, steps = job.eval.every, job.train.max_steps
-    asks_for_none = isinstance(every, int) and steps is not None and every >= steps  # As `--debug` does.
-    if not (has_eval_rows or asks_for_none):
-        yield "eval.every", "It needs rows to score, and neither data.eval nor data.eval_size gives any."
+def _idle_on_data(job: Job) -> Idle:
     if job.data.problem == "regression":
         yield "train.class_weights", "The labels are read as numbers, unless data.problem says otherwise."
 
@@ -80,9 +76,9 @@ def check_keys(job: Job, resumes: bool) -> None:
     _refuse(job, _idle_in_job(job), resumes)
 
 
-def check_keys_on_data(job: Job, has_eval_rows: bool, resumes: bool) -> None:
+def check_keys_on_data(job: Job, resumes: bool) -> None:
     """Raises `UserError` for a key that has no effect on the data as it was prepared. `job` must be resolved."""
-    _refuse(job, _idle_on_data(job, has_eval_rows), resumes)
+    _refuse(job, _idle_on_data(job), resumes)
 
 
 def _idle_in_plan(job: Job, plan: Plan) -> Idle:

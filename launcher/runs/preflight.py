@@ -173,7 +173,7 @@ def preflight(
         from shardrun.trainer.evaluation.hooks import check_hooks_on
 
         check_hooks_on(job, spec.tokenizer)
-    check_keys_on_data(job, data.eval is not None, resumes=bool(resume_from))
+    check_keys_on_data(job, resumes=bool(resume_from))
     class_weights(job, data)
     check_best(job, score_names(job, data))
     facts = data_facts(job, data)
@@ -193,6 +193,8 @@ def preflight(
     rehearse_export(spec, job)
     for notice in data.notices:
         notify(f"note: {notice}")
+    if job.eval.every != "auto" and data.eval is None:
+        notify("note: eval.every is not used: neither data.eval nor data.eval_size gives rows to score.")
     if job.lora and job.lora.dropout and not job.objective.traits.dropout:
         notify(f"note: lora.dropout is not used: {job.objective.name} trains without dropout.")
     return CheckedJob(job, asked_revision, spec, data, facts, quota)

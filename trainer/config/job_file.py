@@ -52,10 +52,9 @@ def load_job(
     elif file is not None:
         values = read_mapping(Path(file))
         folder = Path(file).absolute().parent
-        if _is_stored_job(Path(file)):  # Its paths were resolved when the run began.
-            values["output"] = str(folder)
-        else:
-            _make_paths_absolute(values, folder)
+        if _is_stored_job(Path(file)):
+            values["output"] = "."
+        _make_paths_absolute(values, folder)
     values.pop("$schema", None)
     if isinstance(values.get("model"), str):
         values["model"] = {"name": values["model"]}
@@ -143,6 +142,12 @@ def _make_paths_absolute(values: dict[str, Any], base: Path) -> None:
         if file.endswith(".py"):
             holder[key] = f"{os.path.normpath(base / Path(file).expanduser())}:{function}"
 
+    def absolute_hook(holder: Any, key: str | int) -> None:
+        """A hook's file is looked for in the working directory first, as its module would be."""
+        file = Path(text_at(holder, key).rpartition(":")[0])
+        if base == Path.cwd() or (os.path.lexists(base / file) and not os.path.lexists(file)):
+            absolute_function(holder, key)
+
     absolute_function(values, "objective")
     if isinstance(objective := values.get("objective"), dict):
         absolute_function(objective, "name")
@@ -157,11 +162,11 @@ def _make_paths_absolute(values: dict[str, Any], base: Path) -> None:
     model, slurm, data, scoring = (values.get(key) for key in ("model", "slurm", "data", "eval"))
     if isinstance(scoring, dict):
         hooks = scoring.get("hooks")
-        absolute_function(scoring, "hooks")
-        absolute_function(hooks, "name")
+        absolute_hook(scoring, "hooks")
+        absolute_hook(hooks, "name")
         for index, hook in enumerate(hooks if isinstance(hooks, list) else []):
-            absolute_function(hooks, index)
-            absolute_function(hook, "name")
+            absolute_hook(hooks, index)
+            absolute_hook(hook, "name")
     if isinstance(model, dict) and model.get("chat_template") != "chatml":
         absolute(model, "chat_template", True)
     if isinstance(slurm, dict) and re.fullmatch(r"[^:#]*\.(sif|sqsh)", str(slurm.get("container"))):

@@ -1,5 +1,7 @@
 """Choosing the checkpoint that a start resumes from: the newest one that is sound and belongs to this job."""
 
+from collections.abc import Iterator
+
 from shardrun.trainer.checkpoint import folder as checkpoints
 from shardrun.trainer.checkpoint.folder import CheckpointState, DamagedCheckpoint
 from shardrun.trainer.checkpoint.integrity import newest_sound, verify
@@ -11,6 +13,8 @@ from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.engine.state import RankContext
 from shardrun.trainer.evaluation.timing import best_of
+from shardrun.trainer.model.forward.rope_lengths import switch_length
+from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.folder import RunFolder
 
 
@@ -82,9 +86,15 @@ def resumed_state(
         )
     if state.data_fingerprint != data.fingerprint:
         recorder.say("From here on the run trains on the corrected rows.")
-    if state.format < 3 and job.lora and state.precision != "fp32":
-        recorder.say(
-            "The steps so far rounded part of the adapter's output away in 16 bits. From here on it is kept, so the "
-            "curve may differ from what it would have been. --restart trains the whole run that way."
-        )
     return state
+
+
+def corrected_computations(state: CheckpointState, job: Job, spec: ModelSpec, longest: int) -> Iterator[str]:
+    """Names what is computed otherwise than before format 3, for a run that resumes from such a checkpoint."""
+    if state.format >= 3:
+        return
+    effect = "The curve may differ from here on, and --restart trains the whole run this way."
+    if job.lora and state.precision != "fp32":
+        yield f"The steps so far rounded part of the adapter's output away in 16 bits, and it is now kept. {effect}"
+    if longest > (switch_length(spec.config) or longest):
+        yield f"RoPE's frequencies followed the longest example of a micro-batch, and now follow each one's. {effect}"

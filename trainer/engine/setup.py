@@ -27,7 +27,7 @@ from shardrun.trainer.engine.reference_pass import (
     training_batches,
     training_pass,
 )
-from shardrun.trainer.engine.resuming import as_resumed, resumed_state
+from shardrun.trainer.engine.resuming import as_resumed, corrected_computations, resumed_state
 from shardrun.trainer.engine.second_models import load_frozen, run_other_reference
 from shardrun.trainer.engine.starting import keep_starting_model
 from shardrun.trainer.engine.state import RankContext, Training, TrainState
@@ -126,6 +126,9 @@ def set_up(job: Job, context: RankContext, prefetch: bool) -> tuple[Training, Tr
     with activity("Verifying the files"), context.watchdog.paused():
         identity = identify(job, spec, data, second, ranks)
         resumed = resumed_state(job, context, data, sampler.total_steps, identity)
+    if resumed:
+        for correction in corrected_computations(resumed, job, spec, facts.longest):
+            recorder.say(correction)
     state = TrainState(resumed.step, resumed.best if job.eval.tracked else None) if resumed else TrainState()
     history = saved_events(checkpoint_path(run, resumed.step), resumed) if resumed and ranks.is_main else []
     recorder.start(

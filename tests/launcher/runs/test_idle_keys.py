@@ -24,7 +24,6 @@ from support.runs import tiny_job
         ("lora.bias", "all", {}),
         ("eval.greater_is_better", True, {}),
         ("eval.num_beams", 4, {"task": "text-classification"}),
-        ("eval.every", 5, {"data.eval_size": 0}),
         ("eval.hooks", [{"name": "bleu", "pattern": "x"}], {}),
     ],
 )
@@ -37,8 +36,8 @@ def test_a_stored_run_keeps_such_a_key_but_cannot_add_one(tiny_llama, chats, tmp
     job = tiny_job(tiny_llama, chats, tmp_path / "run", train__decay_steps=3)
     RunFolder.of(job).write_job(job)
     assert preflight(job, None).job.train.decay_steps == 3
-    with pytest.raises(UserError, match=r"eval\.every would have no effect"):
-        preflight(job.updated({"eval.every": 5}), None)
+    with pytest.raises(UserError, match=r"eval\.greater_is_better would have no effect"):
+        preflight(job.updated({"eval.greater_is_better": True}), None)
 
 
 def test_a_pin_that_the_plan_cannot_follow_is_refused(tiny_llama, chats, tmp_path):
@@ -46,3 +45,10 @@ def test_a_pin_that_the_plan_cannot_follow_is_refused(tiny_llama, chats, tmp_pat
     check_pins(job, plan_only(job, load_hardware("a100-80gb"), read_data=False))
     with pytest.raises(UserError, match=r"execution\.tf32 would have no effect. TF32 needs"):
         check_pins(job, plan_only(job, load_hardware("t4"), read_data=False))
+
+
+def test_evaluations_without_rows_are_noted(tiny_llama, chats, tmp_path):
+    """It is no refusal, so that `data.eval_size=0` alone turns a job's evaluations off."""
+    notes = []
+    preflight(tiny_job(tiny_llama, chats, tmp_path / "run", eval__every=5), None, notify=notes.append)
+    assert any("eval.every is not used" in note for note in notes)

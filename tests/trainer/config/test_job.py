@@ -60,13 +60,17 @@ def test_paths_follow_the_file_and_overrides_the_shell(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "hooks", ["own.py:score", "[bleu, own.py:score]", "[{name: own.py:score, limit: 2}]"]
 )
-def test_a_hooks_file_and_an_adapters_base_are_found_from_the_job_file(hooks, tmp_path):
+def test_a_hooks_file_and_an_adapters_base_are_found_from_the_job_file(hooks, tmp_path, monkeypatch):
     (tmp_path / "base").mkdir()
+    (tmp_path / "own.py").touch()
     (tmp_path / "job.yaml").write_text(
         f"model: {{name: org/adapter, base: base}}\ndata: {{train: rows.jsonl}}\neval:\n  hooks: {hooks}"
     )
     job = load_job(tmp_path / "job.yaml")
     assert (job.model.base, job.eval.hooks[-1].name) == (str(tmp_path / "base"), f"{tmp_path}/own.py:score")
+    monkeypatch.chdir(tmp_path / "base")
+    (tmp_path / "base/own.py").touch()
+    assert load_job(tmp_path / "job.yaml").eval.hooks[-1].name == f"{tmp_path}/base/own.py:score"
 
 
 @pytest.mark.parametrize(
