@@ -88,9 +88,8 @@ def _source(run: RunFolder, job: Job, name: str | None) -> Checkpoint | None:
     try:
         models.checked_spec(job, checkpoint)
     except UserError as error:
-        with models.job_for_result(
-            run, job, None, base=False
-        ):  # This refuses an adapter whose base has changed.
+        # This refuses an adapter whose base has changed.
+        with models.job_for_result(run, job, None, base=False):
             print(f"warning: {str(error).partition('. ')[0]}. final/ is used instead.", file=sys.stderr)
         return None
     return checkpoint
@@ -117,6 +116,8 @@ def _convert_final(run: RunFolder, job: Job, precision: str | None, folder: Path
 
     with models.job_for_result(run, job, None, base=False) as loaded:
         spec, plan = with_labels(loaded, model_spec(loaded), models.label_names(run)), run.read_plan()
+        if not spec.files.adapter and precision == "fp32" and plan and plan.precision != precision:
+            print("note: Only final/ is left, so fp32 holds no more than its 16 bits.", file=sys.stderr)
         step, ancestors = models.final_step(run) or 0, read_lineage(run.final)
         export = Export(
             spec, job, folder, step, models.scores_at(run, step), precision=precision, ancestors=ancestors

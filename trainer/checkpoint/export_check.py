@@ -27,8 +27,7 @@ from shardrun.trainer.model.loading import load_on_host, own_attention
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.checksums import checksum
 
-LEAST_KEPT = 0.9
-"""The share of what was learned below which it counts as lost."""
+_LEAST_KEPT = 0.9
 
 
 class ExportError(UserError):
@@ -145,5 +144,5 @@ def why_no_room_for(weight_bytes: int, job: Job) -> str | None:
 def check_update_is_kept(rounding: Rounding) -> None:
     """Raises `ExportError` if the rounded weights have lost more of their change from the base than chance explains."""
     share, deviation = rounding.kept()
-    if share < LEAST_KEPT - 6 * deviation:
+    if share < _LEAST_KEPT - 6 * deviation:
         raise ExportError(f"its weights have {share:.0%} of the change from the base model")

@@ -20,6 +20,7 @@ from shardrun.trainer.run.ownership import README, RECORD_FILE, Written, read_re
 from shardrun.trainer.run.unrecorded import EXPORT_MARK
 
 _FREE_PRIVATE_BYTES = 100 * 10**9
+_NEVER_PUSHED = ["kept/*", "kept-*/*", ".*.partial-*"]
 # The files by which Transformers and PEFT decide what a repository holds.
 _WEIGHTS = re.compile(r"adapter_config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -135,15 +136,9 @@ def push(folder: Path, repository: str, private: bool, only: Iterable[str] | Non
     `only` names an export's own files, so that what the user keeps beside them is not published unasked. Pushing
     again uploads only what is missing.
     """
-    names = list(
-        filter_repo_objects(
-            (path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()),
-            allow_patterns=None
-            if only is None
-            else [glob.escape(name) for name in (*only, README, RECORD_FILE)],
-            ignore_patterns=["kept/*", "kept-*/*", ".*.partial-*"],
-        )
-    )
+    paths = (path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file())
+    allowed = None if only is None else [glob.escape(name) for name in (*only, README, RECORD_FILE)]
+    names = list(filter_repo_objects(paths, allow_patterns=allowed, ignore_patterns=_NEVER_PUSHED))
     try:
         api = HfApi()
         created = api.create_repo(repository, private=private, exist_ok=True)

@@ -9,7 +9,6 @@ from typing import Any
 import jinja2
 from huggingface_hub import ModelCardData
 
-from shardrun.trainer.checkpoint.export_check import LEAST_KEPT
 from shardrun.trainer.checkpoint.serving import beyond_lora, vllm_command
 from shardrun.trainer.checkpoint.sharing import public_name, read_lineage, shareable
 from shardrun.trainer.config.data import Source
@@ -21,6 +20,9 @@ from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.events import read_log
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.folder import RunFolder
+
+# The card warns if PEFT keeps a smaller share of an adapter's output in bf16.
+_LEAST_BF16_SHARE = 0.75
 
 
 def _code(value: Any) -> str:
@@ -122,7 +124,7 @@ def model_card(
         }
     # A full model has its overrides in its own config.json.
     arguments = dict(spec.overrides) if adapter else {}
-    if loses_in_bf16 := bf16_share < LEAST_KEPT:
+    if loses_in_bf16 := bf16_share < _LEAST_BF16_SHARE:
         arguments["dtype"] = "float32"
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("shardrun.trainer.checkpoint", ""),

@@ -26,10 +26,8 @@ def stochastic(exact: Tensor, dtype: torch.dtype, seed: int, start: int = 0) -> 
 
     They are a weight's elements from `start` on. Each element has its own noise, however the weight is split.
     """
-    dropped, (draws, skipped) = (
-        (1 << _DROPPED_BITS[dtype]) - 1,
-        divmod(start, 4),
-    )  # A draw has 4 times 16 bits.
+    dropped = (1 << _DROPPED_BITS[dtype]) - 1
+    draws, skipped = divmod(start, 4)  # A draw has 4 times 16 bits.
     noise = np.random.PCG64(seed).advance(draws).random_raw(len(exact) // 4 + 2).view(np.int16)
     bits = torch.from_numpy(noise[skipped : skipped + len(exact)]).int().bitwise_and_(dropped)
     return bits.add_(exact.view(torch.int32)).bitwise_and_(~dropped).view(torch.float32).to(dtype)

@@ -46,14 +46,18 @@ def job_fingerprint(job: Job) -> str:
     defaults |= {f"objective.{key}": value for key, value in job.objective.traits.options.items()}
     keys = {key: value for key, value in learning_keys(job).items() if value != defaults.get(key)}
     keys |= {"task": job.task, "lora": job.lora is not None}
-    keys.pop(
-        "data.ignore", None
-    )  # A run that is refused for an unread field goes on in its folder with this key.
+    # A run that is refused for an unread field goes on in its folder with this key.
+    keys.pop("data.ignore", None)
     for split in ("train", "eval", "test"):
         keys[f"data.{split}"] = [
             source.model_dump(exclude_defaults=True) for source in getattr(job.data, split)
         ]
     return hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()
+
+
+def _source_keys(source: dict[str, Any]) -> dict[str, Any]:
+    counted = (key for key in source if key not in GUARDED_BY_THE_EXAMPLES)
+    return {key: source[key] for key in counted if source[key] is not None}
 
 
 def changed_keys(old: Job, new: Job) -> list[str]:
@@ -68,14 +72,7 @@ def changed_keys(old: Job, new: Job) -> list[str]:
         for key in (*GUARDED_BY_THE_EXAMPLES, *unsettled):
             keys.pop(f"data.{key}", None)
         for split in _SPLITS:
-            keys[split] = [
-                {
-                    key: value
-                    for key, value in source.items()
-                    if value is not None and key not in GUARDED_BY_THE_EXAMPLES
-                }
-                for source in keys[split]
-            ]
+            keys[split] = list(map(_source_keys, keys[split]))
     # With another method or another loss, all of its options differ too.
     switched = [key for key in ("lora", "objective") if before[key] != after[key]]
     return [

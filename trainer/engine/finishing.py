@@ -57,12 +57,13 @@ def final_scores(training: Training, state: TrainState) -> FinalScores:
     rounding = Rounding(dtype, job.train.seed) if not job.lora and dtype != torch.float32 else None
     if step != state.step:
         recorder.say(f"The best {job.eval.tracked} was at step {step}, which becomes final/.")
-    if reloads := bool(data.eval or data.test) and (step != state.step or rounding is not None):
+    reloads = step != state.step or rounding is not None
+    if reloads and (data.eval or data.test):
         training.checkpointer.load_weights(step, rounding)
-    if data.eval:
-        scores["eval"] = (
-            evaluate(training, "eval", data.eval, state.step) if reloads else state.evaluated[step]
-        )
+    if data.eval and reloads:
+        scores["eval"] = evaluate(training, "eval", data.eval, state.step)
+    elif data.eval:
+        scores["eval"] = state.evaluated[step]
     if data.test:
         scores["test"] = evaluate(training, "test", data.test, state.step)
         recorder.scores("test", scores["test"])

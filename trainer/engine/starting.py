@@ -22,11 +22,8 @@ def _merge(job: Job, files: ModelFiles, folder: Path, notify: Notify) -> None:
     own, spec = adapter_to_merge(job, files)
     precision = next((name for name, dtype in DTYPES.items() if dtype == spec.config.dtype), "fp32")
     Export(spec, own, folder, 0, {}, notify, ancestors=lineage(files, job.model.name)).from_export(precision)
-    for name in (
-        README,
-        EXPORT_MARK,
-        "metrics.json",
-    ):  # They would describe a run, and none made this folder.
+    # These would describe a run, and none made this folder.
+    for name in (README, EXPORT_MARK, "metrics.json"):
         (folder / name).unlink()
 
 

@@ -40,9 +40,7 @@ def has_own_product(layer: nn.Module) -> bool:
         vars(small).update(_parameters=layer._parameters | own, in_features=_PROBE, out_features=_PROBE)
         try:
             found = small.forward(x[None])
-        except (
-            Exception
-        ):  # A model's own code can fail in any way on weights of a size that it does not expect.
+        except Exception:  # A model's own code, on weights of a size that it does not expect.
             return True
         wanted = nn.functional.linear(x[None], weight, own["bias"])
     return not (
