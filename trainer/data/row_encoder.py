@@ -177,6 +177,12 @@ class RowEncoder(ABC):
     def row_format(self, columns: Columns) -> RowFormat:
         """Detects a file's row format from its first rows. Raises `RowError` if its columns do not suit the task."""
 
+    def check_columns(self, columns: Columns) -> None:  # noqa: B027 (most tasks have nothing to check)
+        """Raises `RowError` if `row_format` could read a file with these first rows, but would misread it."""
+
+    def check_row(self, row: dict[str, Any], row_format: RowFormat) -> None:  # noqa: B027
+        """Raises `RowError` if the row has too many parts to be worth reading."""
+
     def check_size(self, record: Any) -> None:
         """Raises `RowError` for a record that would take too much time or memory to tokenize."""
         check_sizes([characters(record)], self.max_length)

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.field_paths import Field, as_flag, is_within, members, parsed
 from shardrun.trainer.data.field_shapes import Shape, Sighting, row_numbers, sightings
 from shardrun.trainer.data.fields import MOST_FIELDS, Assumption, RowFields, is_harmless
@@ -153,22 +152,22 @@ class UnreadFields:
         rows = {Shape.VERDICT: self._rows_without_verdict, Shape.ON_EACH: self._rows_with_items}
         return len(evidence.values) > 1 or (evidence.are_flags and evidence.fits < rows.get(shape, 0))
 
-    def check(self, settled: Collection[str]) -> None:
-        """Raises `UserError` if a field could overturn the reading. `settled` are the paths that roles name."""
+    def refusal(self, settled: Mapping[str, str]) -> str | None:
+        """The error's message, if a field could overturn the reading. `settled` has the role of each named path."""
         found = [
             (shape, paths, evidence)
             for (shape, paths), evidence in self._evidence.items()
             if self._could_overturn(shape, paths, evidence) and paths[0] not in settled
         ]
         if not found:
-            return
+            return None
         shape, paths, evidence = min(found, key=lambda each: list(Shape).index(each[0]))
         alike = [each for other, each, _ in found if (other is Shape.SPLITS) == (shape is Shape.SPLITS)]
         every = list(dict.fromkeys(path for each in alike for path in each))
         others = [path for path in every if path not in paths]
         item = {"order": "reply", "turns": "turn", "tokens": "token"}
         said = shape.value.format(item=item[evidence.assumption.about] if evidence.assumption else "")
-        raise UserError(
+        return (
             f"{evidence.origin}: {_quoted(paths)} {said} and {'are' if len(paths) > 1 else 'is'} not read, so "
             f"{_remedy(shape, paths, evidence)}. "
             + (f"The same doubt holds for {_quoted(others)}. " if others else "")

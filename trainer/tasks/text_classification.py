@@ -128,8 +128,10 @@ class ClassificationEncoder(ClassEncoder):
     def roles(self, columns: Columns) -> Roles:
         columns.only(("text", "text_pair", "label"), self.job.task)
         label = columns.require("label", _LABELS)
-        _refuse_several_numbers(columns, label, self.job.data.labels)
         return {**_text_columns(columns, label), "label": label}
+
+    def check_columns(self, columns: Columns) -> None:
+        _refuse_several_numbers(columns, columns.find("label", _LABELS), self.job.data.labels)
 
     def row_format(self, columns: Columns) -> ColumnFormat:
         names = self.job.data.labels

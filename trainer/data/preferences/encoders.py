@@ -19,6 +19,7 @@ from shardrun.trainer.data.readers.rows import RowError, SetAside, listing
 from shardrun.trainer.data.row_encoder import TOO_LONG, Encoded, EncodedRow, Roles, RowFormat
 from shardrun.trainer.data.row_sizes import check_sizes
 
+MOST_REPLIES = 1024
 _REWRITTEN = "the template rewrites earlier turns, so a side with several replies is not one sequence"
 _REPEATED = "a reply repeats a better one, and is left out"
 _UNPAIRED = "the best reply of each row is taken as desirable, and the others as undesirable."
@@ -63,6 +64,13 @@ class RankedEncoder(CausalEncoder):
             "and `rejected` or a list of `responses`. Name them, as in data.columns.chosen=NAME "
             "data.columns.rejected=NAME" + "; for one reply with a label, set objective=kto" * is_judged
         )
+
+    def check_row(self, row: dict[str, Any], row_format: RowFormat) -> None:
+        if (count := layouts.count_replies(row, row_format.columns)) > MOST_REPLIES:
+            raise RowError(
+                f"the row has {count:,} replies, and the limit is {MOST_REPLIES:,}, since they are all "
+                "compared in one batch. Keep fewer, or spread them over several rows"
+            )
 
     def check_size(self, record: Any) -> None:
         if isinstance(record, Replies):

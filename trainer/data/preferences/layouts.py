@@ -199,6 +199,14 @@ def replies_in(value: Any) -> list[Any]:
     return value if is_several and not is_chat([structured(each) for each in value]) else [value]
 
 
+def count_replies(row: Mapping[str, Any], layout: Roles) -> int:
+    """The number of replies in a row, found without reading any."""
+    lists = [structured(row.get(name)) for name in layout.get("replies", ())]
+    sides = [replies_in(row.get(name)) for role in ("chosen", "rejected") for name in layout.get(role, ())]
+    offered = _candidates(structured(row.get("messages"))) if "candidates" in layout else []
+    return sum(len(each) for each in (*lists, *sides, offered) if isinstance(each, list))
+
+
 def _paired(shared: dict[str, Any], row: Mapping[str, Any], layout: Roles) -> Apart:
     chosen, rejected = (
         [reply for name in layout[role] for reply in replies_in(cell(row, name))]

@@ -42,7 +42,6 @@ from shardrun.trainer.data.row_encoder import Roles
 from shardrun.trainer.data.shared_start import shared_length
 
 ROLES = ("messages", "tools", "prompt", "response", "chosen", "rejected", "score", "winner")
-MOST_REPLIES = 1024
 EQUAL = "the replies are the same"
 OTHER_PROMPTS = "the sides differ before the assistant speaks, so they do not answer the same prompt"
 # The column under which the causal-lm readers are given each reply.
@@ -149,24 +148,15 @@ class RankedFormat:
             keys |= dict.fromkeys(found.message_keys)
         return Replies(sides, apart.scores, fields=RowFields(columns, keys))
 
-    def _apart(self, row: dict[str, Any]) -> Apart:
-        apart = take_apart(row, self.layout)
-        if len(apart.replies) > MOST_REPLIES:
-            raise RowError(
-                f"the row has {len(apart.replies):,} replies, and the limit is {MOST_REPLIES:,}, since they are all "
-                "compared in one batch. Keep fewer, or spread them over several rows"
-            )
-        return apart
-
     def as_written(self, row: dict[str, Any]) -> Replies:
         """Reads every reply, in the row's order, and compares none. Raises `RowError` or `SetAside`."""
         if self.layout.get("chosen") == _ID_COLUMNS["chosen"]:
             return self._ids(row)
-        return self._sides(self._apart(lift_request(row)))
+        return self._sides(take_apart(lift_request(row), self.layout))
 
     def _scored(self, row: dict[str, Any]) -> Replies:
         """Reads the replies that have a score, in the row's order."""
-        apart = self._apart(row)
+        apart = take_apart(row, self.layout)
         if not apart.replies:
             raise SetAside("there is no reply to train on")
         scores = self.ranking.scores(row, apart.scores, apart.order)

@@ -10,6 +10,7 @@ from shardrun.trainer.data.columns import PATH_ROLES, Columns, given_columns, ig
 from shardrun.trainer.data.field_paths import is_within, without_fields
 from shardrun.trainer.data.fields import FieldCounter, RowFields
 from shardrun.trainer.data.masks import Mask
+from shardrun.trainer.data.prepare.doubts import Doubts
 from shardrun.trainer.data.readers.rows import RowError, column_key, is_filled, keyed, listing
 from shardrun.trainer.data.row_encoder import RowEncoder, RowFormat
 from shardrun.trainer.data.unread_fields import UnreadFields
@@ -29,7 +30,8 @@ def check_roles_are_read(columns: Columns, row_format: RowFormat) -> None:
 class SourceChecker:
     """Reads one source's rows, and keeps account of their fields."""
 
-    def __init__(self, encoder: RowEncoder, source: Source, purpose: str, name: str) -> None:
+    def __init__(self, encoder: RowEncoder, source: Source, purpose: str, name: str, doubts: Doubts) -> None:
+        self._doubts = doubts
         self._encoder, self._ignored = encoder, ignored_fields(encoder.job)
         given = given_columns(encoder.job, source)
         self.paths = {path.removeprefix("-"): role for role in PATH_ROLES for path in given.get(role, ())}
@@ -54,8 +56,11 @@ class SourceChecker:
             self.missing -= without_fields(whole, self.missing)[1]
         if mask:
             mask.check_row(row, reads_turns="mask" in row_format.columns)
+        with self._doubts.about(origin):
+            self._encoder.check_row(row, row_format)
         record = row_format.read(row)
-        self._encoder.check_size(record)
+        with self._doubts.about(origin):
+            self._encoder.check_size(record)
         fields = row_format.fields(row, record)
         if mask and fields.assumption and fields.assumption.about != "order":
             has_verdict = mask.is_in_file or not mask.trains
@@ -85,4 +90,5 @@ class SourceChecker:
 
     def finish(self) -> None:
         """Raises `UserError` if a field that was not read could overturn how the rows were."""
-        self._unread.check(self.paths)
+        if refusal := self._unread.refusal(self.paths):
+            self._doubts.add(refusal)

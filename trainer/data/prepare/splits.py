@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.errors import UserError
@@ -13,6 +14,7 @@ from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.data.fields import FieldUse, unused_field_notices
 from shardrun.trainer.data.prepare.bookmark import Bookmark
+from shardrun.trainer.data.prepare.doubts import Doubts, has_saved
 from shardrun.trainer.data.prepare.idle_keys import idle_after_reading, idle_before_reading, refuse_idle_keys
 from shardrun.trainer.data.prepare.store import RowCount, SplitWriter, StoredSplit
 from shardrun.trainer.data.prepare.survey import HELD_OUT, KEPT, Survey, count
@@ -20,6 +22,7 @@ from shardrun.trainer.data.prepare.workers import encode_rows
 from shardrun.trainer.data.readers.rows import listing
 from shardrun.trainer.data.row_encoder import ENCODER_VERSION, TOO_LONG, RowEncoder
 from shardrun.trainer.run.cache import cached_folder, digest
+from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.progress import activity, report
 
 _SPLITS = ("train", "eval", "test")
@@ -27,12 +30,12 @@ _SPLITS = ("train", "eval", "test")
 
 def prepare_data(job: Job, encoder: RowEncoder) -> PreparedData:
     """Returns the job's tokenized splits, from the cache if it has them."""
+    doubts = Doubts(has_saved(job))
     surveys = {
-        name: Survey(encoder, sources, name) for name in _SPLITS if (sources := getattr(job.data, name))
+        name: Survey(encoder, sources, name, doubts) for name in _SPLITS if (sources := getattr(job.data, name))
     }
     refuse_idle_keys(job, list(idle_before_reading(job, list(surveys.values()))))
-    folder = _prepared(job, encoder, surveys, None)
-    found = json.loads((folder / "prepared.json").read_text())
+    folder, found = _prepared(job, encoder, surveys, None)
     refuse_idle_keys(job, found["idle_keys"])
     splits = {name: StoredSplit(folder / name) for name in found["splits"]}
     if job.eval.tracked and "eval" not in splits:
@@ -67,20 +70,36 @@ def prepare_split(
     `notify` is called with each notice for the user.
     """
     sources = [Source(path=source) if isinstance(source, str) else source for source in sources]
-    folder = _prepared(job, encoder, {"eval": Survey(encoder, sources, "eval")}, list(label_names))
-    for notice in json.loads((folder / "prepared.json").read_text())["notices"]:
+    survey = Survey(encoder, sources, "eval", Doubts(_are_of_saved_run(job, sources)))
+    folder, found = _prepared(job, encoder, {"eval": survey}, list(label_names))
+    for notice in found["notices"]:
         notify(notice)
     return StoredSplit(folder / "eval")
 
 
+def _are_of_saved_run(job: Job, sources: Sequence[Source]) -> bool:
+    run = RunFolder.of(job)
+    if not (has_saved(job) and run.job_file.is_file()):
+        return False
+    data = run.read_job().data
+    return all(source in (*data.train, *data.eval, *data.test) for source in sources)
+
+
 def _prepared(
     job: Job, encoder: RowEncoder, surveys: dict[str, Survey], label_names: list[str] | None
-) -> Path:
+) -> tuple[Path, dict[str, Any]]:
+    """The cache's folder of examples, and what was found while they were written."""
     options = job.data.model_dump(exclude={*_SPLITS, "shuffle"})
     sources = {name: survey.identity() for name, survey in surveys.items()}
     # The order of a template's arguments is that of the keys it writes, so it is kept out of the sorting.
     key = [ENCODER_VERSION, json.dumps(encoder.settings(), default=str), options, sources, label_names]
-    return cached_folder(key, lambda folder: _write(folder, job, encoder, surveys, label_names), job.output)
+    folder = cached_folder(key, lambda new: _write(new, job, encoder, surveys, label_names), job.output)
+    found = json.loads((folder / "prepared.json").read_text())
+    # A run that has begun may have filled the cache with rows that are refused to this one.
+    doubts = Doubts(all(survey.doubts.are_waived for survey in surveys.values()))
+    for message in found.get("doubts", ()):
+        doubts.add(message)
+    return folder, found | {"notices": [*doubts.notices, *found["notices"]]}
 
 
 def _write(
@@ -133,6 +152,7 @@ def _write(
         "label_names": label_names,
         "notices": notices,
         "idle_keys": idle_keys,
+        "doubts": list(dict.fromkeys(each for survey in surveys.values() for each in survey.doubts.messages)),
         "corrections": corrections,
         "fields": [asdict(use) for use in fields],
     }

@@ -13,6 +13,7 @@ import numpy as np
 from shardrun.trainer.config.data import Data, Source
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.columns import Columns, given_columns, ignored_fields
+from shardrun.trainer.data.prepare.doubts import Doubts
 from shardrun.trainer.data.prepare.hold_out import held_out_count, shuffled, stratified
 from shardrun.trainer.data.prepare.row_checks import SourceChecker, check_roles_are_read
 from shardrun.trainer.data.prepare.split_column import Division, count_splits, divide, split_column
@@ -55,6 +56,7 @@ class Survey:
     sources: Sequence[Source]
     purpose: str
     """The split's name: train, eval or test."""
+    doubts: Doubts = field(default_factory=Doubts)
     parts: list[tuple[int, Part]] = field(init=False)
     """The split's files, each with the index of its source."""
     formats: dict[int, RowFormat] = field(default_factory=dict)
@@ -80,7 +82,7 @@ class Survey:
         found = [find_parts(source, self.purpose, encoding) for source in self.sources]
         self.parts = [(index, part) for index, parts in enumerate(found) for part in parts]
         self.checkers = [
-            SourceChecker(self.encoder, source, self.purpose, name)
+            SourceChecker(self.encoder, source, self.purpose, name, self.doubts)
             for source, name in zip(self.sources, source_names(self.sources), strict=True)
         ]
 
@@ -148,8 +150,12 @@ class Survey:
                 if not (first := list(islice(rows, FIRST_ROWS))):
                     return
                 row, columns = first[0], Columns(first, given, ignored)
+            origin = f"{name}, {row.unit} {row.number}"
+            with self.doubts.about(origin):
+                self.encoder.check_columns(columns)
             self.formats[index] = row_format = self.encoder.row_format(columns)
-            check_roles_are_read(columns, row_format)
+            with self.doubts.about(origin):
+                check_roles_are_read(columns, row_format)
             if row_format.notice:
                 notify(f"{part.source.path}: {row_format.notice}")
             divided_by = split if self.divisions.get(source) else None
