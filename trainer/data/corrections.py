@@ -51,7 +51,10 @@ CORRECTIONS: Mapping[str, Correction] = {
         3, "A source and a target are tagged with the languages that their columns name."
     ),
     "unlabelled-rows": Correction(3, "Rows with the label -1 are set aside, and not scored as missed."),
-    "split-column": Correction(4, "A column of split names divides its file. data.ignore=[split] reads it as before, and keeps the curve."),
+    "split-column": Correction(
+        4,
+        "A column of split names divides its file. data.ignore=[split] reads it as before, and keeps the curve.",
+    ),
     "listed-scores": Correction(
         4,
         "Replies are ranked by a `score` or `rank` list beside them, and a row without scores is set aside.",

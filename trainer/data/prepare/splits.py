@@ -32,7 +32,9 @@ def prepare_data(job: Job, encoder: RowEncoder) -> PreparedData:
     """Returns the job's tokenized splits, from the cache if it has them."""
     doubts = Doubts(has_saved(job))
     surveys = {
-        name: Survey(encoder, sources, name, doubts) for name in _SPLITS if (sources := getattr(job.data, name))
+        name: Survey(encoder, sources, name, doubts)
+        for name in _SPLITS
+        if (sources := getattr(job.data, name))
     }
     refuse_idle_keys(job, list(idle_before_reading(job, list(surveys.values()))))
     folder, found = _prepared(job, encoder, surveys, None)
