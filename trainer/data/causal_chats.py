@@ -112,7 +112,8 @@ class ChatReader:
         messages = [message for name in names for message in read_messages(cell(row, name), findings)]
         if "prompt" in self._columns:
             self._used.add("history")
-            messages += _history(row.get("history"), findings)
+            if "history" not in self._columns["prompt"]:
+                messages += _history(row.get("history"), findings)
             messages += self._turn("user", self._columns["prompt"], self._context)
             if len(messages) == 1 and not messages[0]["content"]:
                 raise SetAside("the prompt is empty")

@@ -16,8 +16,8 @@ _EVERY_TASK = ("split", "mask")
 
 
 def _given_name(role: str, name: str) -> str:
-    """Normalizes a name, and keeps the minus that reverses a score or a mask."""
-    is_reversed = role in ("score", "mask") and name.startswith("-")
+    """Normalizes a name, and keeps the minus that reverses a score, a winner or a mask."""
+    is_reversed = role in ("score", "winner", "mask") and name.startswith("-")
     return f"-{column_key(name)}" if is_reversed else column_key(name)
 
 

@@ -17,14 +17,15 @@ Field = tuple[str, Any]
 
 _YES = (
     "true yes y good better correct right pass passed chosen accepted preferred desirable keep up thumbs_up "
-    "best winner ok like positive"
+    "best winner ok like positive ja oui sí sì да 是 はい 👍"
 )
 _NO = (
     "false no n bad worse incorrect wrong fail failed rejected non_preferred undesirable drop down thumbs_down "
-    "worst loser dislike negative"
+    "worst loser dislike negative nein non нет 否 いいえ 👎"
 )
 _WORDS = dict.fromkeys(_YES.split(), 1.0) | dict.fromkeys(_NO.split(), 0.0)
 _LONGEST_NUMBER = 32
+_OUT_OF = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?/ ?(5|10|100)")
 MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 """A number whose comma may mark decimals or thousands."""
 # A space alone may stand between thousands, and beside a point a comma may too, so such lists need brackets.
@@ -36,6 +37,8 @@ def as_number(value: Any) -> float | None:
     """A number or a flag as a number, however a file spells it, with 1 for yes and 0 for no. None for all else."""
     if isinstance(value, str) and (len(value) > _LONGEST_NUMBER or MAYBE_THOUSANDS.fullmatch(value.strip())):
         return None
+    if isinstance(value, str) and (grade := _OUT_OF.fullmatch(value.strip())):
+        return float(grade[1]) / float(grade[2])
     try:
         number = float(value.replace(",", ".") if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError):

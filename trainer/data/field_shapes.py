@@ -3,25 +3,46 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
+from itertools import chain
+from math import copysign
 from typing import Any, NamedTuple
 
+from shardrun.trainer.data.field_names import (
+    flagged_split,
+    is_bookkeeping,
+    is_count,
+    is_measure,
+    split_by_flag,
+)
 from shardrun.trainer.data.field_paths import Field, as_flag, as_number, leaves
 from shardrun.trainer.data.fields import Assumption, is_harmless
 from shardrun.trainer.data.readers.sources import split_kind
+from shardrun.trainer.data.reply_columns import numbers_by_ending, numbers_by_word
 
 _LONGEST_TAG = 24
-# The number or letter by which columns tell their replies apart, as in `score_0`, or any key of an object.
-_SUFFIX = re.compile(r"(?<=\D)\d$|(?<=_)[a-z]$|(?<=\.)[^.]+$")
+_LONGEST_VERDICT = 40
+# No score or weight is as large as the seconds since 1970.
+_LEAST_TIME = 10**9
+_MOST_SPLITS = 3
+_NUMBERED_SPLITS = re.compile(r"(^|[._])(split|partition)")
+_MENTION = re.compile(r"(?<![A-Za-z0-9.'])([A-Z]|[0-9])(?![A-Za-z0-9']|\.[0-9])")
+_TURN_KEY = re.compile("(turn|message)(_(index|idx|id|number))?")
+_SIDES = {"chosen": 0, "preferred": 0, "accepted": 0, "rejected": 1, "dispreferred": 1}
 
 
 class Shape(Enum):
     """The ways in which a field can bear on a reading, the most telling first. Each value is said of the field."""
 
     SPLITS = "holds the names of splits"
+    NUMBERED_SPLITS = "may hold the numbers of splits"
+    CONTRARY = "do not always favour the chosen reply"
+    TREE = "gives several replies the same parent"
     ON_EACH = "is a number or a flag on a {item}"
     LIST = "has a number or a flag for each {item}"
     COLUMNS = "hold a number for each {item}"
     INDEX = "looks like it points at a {item}"
+    LEANING = "may say which reply is better"
+    TAGS = "is a tag that differs between a row's replies"
     TEXTS = "has an entry for each {item}"
     VERDICT = "is a flag that differs between rows"
     RIVALS = "is a number that differs between the replies to one prompt"
@@ -38,21 +59,16 @@ class Sighting(NamedTuple):
     """Whether it holds what no field of that shape could."""
 
 
-def _is_bookkeeping(path: str) -> bool:
-    """Whether a key on a message or a reply is an id, a time or the like. What lies under `metadata` may matter."""
-    return any(is_harmless(key) for key in path.split(".") if not key.startswith("meta"))
-
-
 def _numbers_by_path(items: Iterable[Iterable[Field]]) -> Iterator[tuple[str, list[float | None]]]:
     """For each path at which any item has a number or a flag: those of all the items, with None where one lacks it."""
     found: list[dict[str, list[float | None]]] = []
     for item in items:
         found.append({})
         for path, value in item:
-            if (number := as_number(value)) is not None:
+            if (number := as_number(value)) is not None and number < _LEAST_TIME:
                 found[-1].setdefault(path, []).append(number)
     for path in dict.fromkeys(path for numbers in found for path in numbers):
-        if not _is_bookkeeping(path):
+        if not is_bookkeeping(path):
             yield path, [number for numbers in found for number in numbers.get(path, [None])]
 
 
@@ -68,9 +84,20 @@ def _may_be_tags(entries: Sequence[Any], assumption: Assumption) -> bool:
     return len(entries) > 1 and all(isinstance(each, str) and len(each) <= _LONGEST_TAG for each in entries)
 
 
+def _turn_number(item: dict[str, Any]) -> Any:
+    """The turn that a note such as `{"turn": 1, "bad": true}` is on. Any other object is returned as it is."""
+    numbers = [value for path, value in leaves(item, "") if _TURN_KEY.fullmatch(path)]
+    is_judged = sum(as_number(value) is not None for _, value in leaves(item, "")) > 1
+    return numbers[0] if numbers and is_judged else item
+
+
+def _counts_up(items: list[Any]) -> bool:
+    return items[0] in (0, 1) and items == list(range(int(items[0]), int(items[0]) + len(items)))
+
+
 def _list_sightings(path: str, items: list[Any], assumption: Assumption) -> Iterator[Sighting]:
     lined_up = assumption.lined_up(items)
-    counts_up = assumption.about != "order" and len(items) > 2 and items == list(range(len(items)))
+    counts_up = assumption.about != "order" and len(items) > 2 and _counts_up(items)
     if lined_up is None or counts_up:
         yield Sighting(Shape.LIST, (path,))
         yield Sighting(Shape.TEXTS, (path,))
@@ -78,9 +105,12 @@ def _list_sightings(path: str, items: list[Any], assumption: Assumption) -> Iter
         concerned = [lined_up[place] for place in assumption.places if place in lined_up]
         numbers = list(_numbers_by_path(leaves(item, path) for item in concerned))
         yield from (Sighting(Shape.LIST, (own,), values) for own, values in numbers)
-        if not numbers and not _is_bookkeeping(path) and _may_be_tags(concerned, assumption):
+        if not numbers and not is_bookkeeping(path) and _may_be_tags(concerned, assumption):
             yield Sighting(Shape.TEXTS, (path,), [str(item)[:40] for item in concerned])
+    if is_measure(path) and assumption.about == "order":
+        return
     if lined_up is None and assumption.about != "tokens" and len(assumption.places) > 1:
+        items = [_turn_number(item) if isinstance(item, dict) else item for item in items]
         are_indexes = all(type(item) is int and 0 <= item <= assumption.size for item in items)
         yield Sighting(Shape.INDEX, (path,), [tuple(items)] if are_indexes else (), not are_indexes)
 
@@ -89,7 +119,7 @@ def _reply_index(path: str, value: Any, assumption: Assumption) -> Sighting:
     """Whether a value picks one of several rival replies, by its number or by something that it is called."""
     if (named := assumption.named(value)) is not None:
         return Sighting(Shape.INDEX, (path,), [named])
-    if as_number(value) is None:
+    if as_number(value) is None or is_measure(path) or is_count(path):
         return Sighting(Shape.INDEX, (path,))
     index = _whole(value)
     if index is None or not -1 <= index <= assumption.size:
@@ -108,46 +138,117 @@ def _turn_index(path: str, value: Any, assumption: Assumption) -> Sighting:
     return Sighting(Shape.INDEX, (path,), [(index, index in assumption.places)])
 
 
-def _column_sightings(scalars: Sequence[Field], count: int) -> Iterator[Sighting]:
-    """Finds numbers whose paths differ only in their endings, and of which there is one for each reply."""
-    families: dict[str, dict[str, float]] = {}
+def _leaning(path: str, value: Any, assumption: Assumption) -> Sighting:
+    """Whether a value may favour a reply without being its name: a margin, or a verdict such as `B is better`."""
+    if (number := as_number(value)) is not None:
+        # Beside a list, which is often sorted, only the sign of a margin counts. Columns seldom are sorted.
+        is_margin = assumption.size == 2 and number
+        values = [number] if assumption.in_columns else [copysign(1, number)] if is_margin else []
+        return Sighting(Shape.LEANING, (path,), values)
+    text = str(value)
+    mentions = _MENTION.findall(text) if len(text) <= _LONGEST_VERDICT else []
+    places = [int(each) - 1 if each.isdigit() else ord(each) - ord("A") for each in mentions]
+    is_other = any(place >= assumption.size for place in places)
+    return Sighting(Shape.LEANING, (path,), [text] if mentions else (), is_other)
+
+
+def _tag_sightings(assumption: Assumption) -> Iterator[Sighting]:
+    """Finds the short texts that a row's replies have under one key, such as `high` and `low`."""
+    tags: dict[str, list[str]] = {}
+    for path, value in chain(*assumption.item_fields):
+        if as_number(value) is None and len(str(value)) <= _LONGEST_TAG and not is_bookkeeping(path):
+            tags.setdefault(path, []).append(str(value))
+    for path, values in tags.items():
+        if len(set(values)) > 1:
+            yield Sighting(Shape.TAGS, (path,), values)
+
+
+def _order_sightings(scalars: Sequence[Field], assumption: Assumption) -> Iterator[Sighting]:
+    """The shapes of single values beside rival replies."""
+
+    def place_of(word: str) -> int | None:
+        return (assumption.named(word) or (None,))[0]
+
+    own = [*scalars, *chain(*assumption.item_fields)] if assumption.in_columns else scalars
+    families = list(numbers_by_word(own, assumption.size, place_of))
+    named = [set(family) for family in families]
+    families += [each for each in numbers_by_ending(own, assumption.size) if set(each) not in named]
+    for family in families:
+        yield Sighting(Shape.COLUMNS, tuple(family), list(family.values()))
     for path, value in scalars:
-        if (number := as_number(value)) is not None and (stem := _SUFFIX.sub("", path)) != path:
-            families.setdefault(stem, {})[path] = number
-    for family in families.values():
-        if len(family) == count and not any(map(_is_bookkeeping, family)):
-            yield Sighting(Shape.COLUMNS, tuple(family), list(family.values()))
+        if path in assumption.describing:
+            continue
+        yield _reply_index(path, value, assumption)
+        if not (assumption.stated or is_bookkeeping(path) or is_count(path)):
+            yield _leaning(path, value, assumption)
+    if not (assumption.stated or assumption.in_columns):
+        yield from _tag_sightings(assumption)
+
+
+def _tree_sightings(assumption: Assumption) -> Iterator[Sighting]:
+    """Finds replies that follow each other in a chat and name the same parent, so that they are rivals."""
+    fields = dict(zip(assumption.places, assumption.item_fields, strict=False))
+    for place, own in fields.items():
+        for path, value in own:
+            if "parent" in path and (path, value) in fields.get(place + 1, ()):
+                yield Sighting(Shape.TREE, (path,), [value])
+
+
+def _turn_sightings(scalars: Sequence[Field], assumption: Assumption) -> Iterator[Sighting]:
+    """The shapes of single values beside a chat, or beside a prompt and its reply."""
+    yield from _tree_sightings(assumption)
+    for path, value in scalars:
+        if is_harmless(path) or is_count(path):
+            continue
+        parent, _, key = path.rpartition(".")
+        if parent and key.isdecimal() and int(key) in assumption.places and as_flag(value) is not None:
+            yield Sighting(Shape.INDEX, (parent,), [(int(key),)])
+        if "turn" in path or not is_measure(path):
+            yield _turn_index(path, value, assumption)
+        if not (assumption.stated or is_measure(path)):
+            flag = as_flag(value)
+            is_amount = flag is None and as_number(value) is not None
+            yield Sighting(Shape.VERDICT, (path,), () if flag is None else [flag], is_amount)
+
+
+def _split_sighting(path: str, value: Any, assumption: Assumption | None) -> Sighting | None:
+    # Beside a reply, `is_valid` is likelier to judge it than to hold it out.
+    is_verdict = assumption is not None and assumption.about == "turns" and path.endswith("valid")
+    if flagged_split(path) and not is_verdict and (flag := as_flag(value)) is not None:
+        return Sighting(Shape.SPLITS, (path,), [split_by_flag(path, flag)])
+    if _NUMBERED_SPLITS.search(path) and not is_count(path) and (number := _whole(value)) is not None:
+        return Sighting(Shape.NUMBERED_SPLITS, (path,), [number], not 0 <= number <= _MOST_SPLITS)
+    if not isinstance(value, str):
+        return None
+    kind = split_kind(value)
+    return Sighting(Shape.SPLITS, (path,), [kind] if kind else ())
 
 
 def row_numbers(unread: Sequence[Field]) -> dict[str, float]:
     """The numbers that a row has once, other than its ids and times."""
     numbers = {path: as_number(value) for path, value in unread if not isinstance(value, list)}
     return {
-        path: number for path, number in numbers.items() if number is not None and not _is_bookkeeping(path)
+        path: number for path, number in numbers.items() if number is not None and not is_bookkeeping(path)
     }
 
 
 def sightings(unread: Sequence[Field], assumption: Assumption | None) -> Iterator[Sighting]:
     """Tries each of a row's unread fields for each shape that could matter to the `assumption`."""
     scalars = [(path, value) for path, value in unread if not isinstance(value, list)]
-    for path, value in scalars:
-        if isinstance(value, str):
-            kind = split_kind(value)
-            yield Sighting(Shape.SPLITS, (path,), [kind] if kind else ())
+    yield from filter(None, (_split_sighting(path, value, assumption) for path, value in scalars))
+    for family in numbers_by_word(scalars, 2, _SIDES.get):
+        chosen, rejected = family.values()
+        if chosen != rejected:
+            yield Sighting(Shape.CONTRARY, tuple(family), [chosen > rejected])
     if assumption is None:
         return
-    for path, values in _numbers_by_path(assumption.item_fields):
-        yield Sighting(Shape.ON_EACH, (path,), values)
+    if not assumption.in_columns:
+        for path, values in _numbers_by_path(assumption.item_fields):
+            yield Sighting(Shape.ON_EACH, (path,), values)
     for path, value in unread:
         if isinstance(value, list):
             yield from _list_sightings(path, value, assumption)
-        elif assumption.about == "order":
-            yield _reply_index(path, value, assumption)
-        elif assumption.about == "turns" and not is_harmless(path):
-            yield _turn_index(path, value, assumption)
-            if not assumption.stated:
-                flag = as_flag(value)
-                is_amount = flag is None and as_number(value) is not None
-                yield Sighting(Shape.VERDICT, (path,), () if flag is None else [flag], is_amount)
     if assumption.about == "order":
-        yield from _column_sightings(scalars, assumption.size)
+        yield from _order_sightings(scalars, assumption)
+    elif assumption.about == "turns":
+        yield from _turn_sightings(scalars, assumption)

@@ -33,7 +33,7 @@ _ADVICE: Mapping[Kind, str] = {
 def reply_name(value: Any) -> str:
     """Normalizes something that a reply is called, so that `Model A` and `model_a` are the same."""
     value = int(value) if isinstance(value, float) and value.is_integer() else value
-    return "_".join(str(value).casefold().split())
+    return "_".join(str(value).casefold().strip("[]()").split())
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ class Assumption:
     """Whether the user has spoken: the job names the chosen column, or the row has a verdict that is read."""
     texts: tuple[str, ...] = ()
     """The row's texts up to its last reply, by which rows that hold rival replies are found."""
+    in_columns: bool = False
+    """Whether each rival reply has a column, and none is named as the chosen one."""
+    describing: Collection[str] = ()
+    """The columns that each describe one rival reply, as `model_b` does `response_b`."""
 
     def lined_up(self, entries: Sequence[Any]) -> dict[int, Any] | None:
         """A list's entries by the index of the item that each is for. None if its length fits no such list."""

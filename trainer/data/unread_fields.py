@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+from shardrun.trainer.data.chat.marked_parts import FLAGS
+from shardrun.trainer.data.field_names import is_merit
 from shardrun.trainer.data.field_paths import Field, as_flag, is_within, members, parsed
 from shardrun.trainer.data.field_shapes import Shape, Sighting, row_numbers, sightings
 from shardrun.trainer.data.fields import MOST_FIELDS, Assumption, RowFields, is_harmless
@@ -67,13 +69,40 @@ def _quoted(paths: Sequence[str]) -> str:
 def _remedy(shape: Shape, paths: Sequence[str], evidence: _Evidence) -> str:
     """What would go wrong if the field matters, and how to have it read."""
     path = paths[0] if len(paths) == 1 else f"[{','.join(paths)}]"
+    if shape is Shape.NUMBERED_SPLITS:
+        return (
+            f"rows of every split may be mixed. To train on one, set data.columns.split={path} with its number, "
+            f"as in data.train.split={min(evidence.values)}"
+        )
+    if shape is Shape.TREE:
+        return "rival replies would be trained as one chat. Write each branch as a row, or the rivals as `responses`"
+    if shape is Shape.CONTRARY:
+        return (
+            "the worse reply may be trained. Correct those rows or, with an objective that compares replies, rank by "
+            f"data.columns.score={path} {_MINUS_SCORE}"
+        )
     if shape is Shape.SPLITS or evidence.assumption is None:
         return f"rows of every split would be mixed. To divide the file by it, set data.columns.split={path}"
     if evidence.assumption.about == "order":
         risk = "the replies' order may not be their rank."
+        values = set(evidence.values)
+        if shape is Shape.LEANING or (shape is Shape.INDEX and values == {-1, 1}):
+            return (
+                f"{risk} If it does, add a column with the best reply's letter or `tie`, in the role `winner`"
+            )
+        if shape is Shape.INDEX and all(isinstance(value, tuple) for value in values):
+            return f"{risk} If it names the best reply, set data.columns.winner={path}"
         if shape is Shape.INDEX:
-            return f"{risk} If it names the best reply, counting from 0, set data.columns.winner={path}"
-        if shape is Shape.TEXTS:
+            first = int(0 not in values and evidence.assumption.size in values)
+            advice = (
+                f"{risk} If it names the best reply, counting from {first}, set data.columns.winner={path}"
+            )
+            if values <= {0, 1} and evidence.assumption.size == 2:
+                return (
+                    f"{advice} (with a minus before the name if 1 or true means that the first is the best)"
+                )
+            return advice
+        if shape in (Shape.TEXTS, Shape.TAGS):
             return f"{risk} If it judges them, write it as numbers, in a list named `scores`"
         advice = f"{risk} If it scores them, set data.columns.score={path} {_MINUS_SCORE}"
         if evidence.are_flags and shape is not Shape.COLUMNS:
@@ -84,7 +113,7 @@ def _remedy(shape: Shape, paths: Sequence[str], evidence: _Evidence) -> str:
     risk = "text that it marks as bad would be trained."
     if shape is Shape.RIVALS and not evidence.are_flags:
         return f"{risk} To leave some out, add a column of true and false, and give it the role `mask`"
-    if shape is not Shape.INDEX and evidence.are_flags:
+    if shape is not Shape.INDEX and evidence.are_flags and path not in FLAGS:
         advice = f"{risk} To train only where it is true or 1, set data.columns.mask={path}"
         return f"{advice} (with a minus before the name for the reverse)"
     marked = "its label -100" if evidence.assumption.about == "tokens" else "its message `weight: 0`"
@@ -97,6 +126,7 @@ class UnreadFields:
     def __init__(self, ignored: Collection[str]) -> None:
         self._ignored = ignored
         self._evidence: dict[tuple[Shape, tuple[str, ...]], _Evidence] = {}
+        self._rows = 0
         self._rows_without_verdict = 0
         self._rows_with_items = 0
         self._first_answers: dict[int, tuple[int, dict[str, float]]] = {}
@@ -105,6 +135,7 @@ class UnreadFields:
     def add(self, row: Mapping[str, Any], fields: RowFields, origin: str) -> None:
         """Looks at one row, of which `fields` tells what was read and what was assumed."""
         assumption = fields.assumption
+        self._rows += 1
         if assumption:
             self._rows_without_verdict += assumption.about == "turns" and not assumption.stated
             self._rows_with_items += bool(assumption.item_fields)
@@ -144,6 +175,15 @@ class UnreadFields:
             return False
         if shape is Shape.INDEX and evidence.assumption:
             return _is_telling_index(paths[0], evidence, evidence.assumption)
+        if shape is Shape.CONTRARY:
+            # A number that always favours the rejected reply is a cost, unless its name says otherwise.
+            return False in evidence.values and (True in evidence.values or is_merit(paths[0]))
+        if shape is Shape.SPLITS and len(evidence.values) == 1:
+            return "train" not in evidence.values and not evidence.misfits and evidence.fits < self._rows
+        if shape is Shape.TREE:
+            return True
+        if shape is Shape.TAGS:
+            return len(evidence.values) < _KEPT_VALUES
         if shape is Shape.RIVALS:
             return evidence.fits >= _LEAST_RIVAL_SHARE * min(self._rows_without_verdict, _KEPT_PROMPTS)
         if shape is Shape.TEXTS and evidence.assumption and evidence.assumption.about != "order":
@@ -159,6 +199,8 @@ class UnreadFields:
             for (shape, paths), evidence in self._evidence.items()
             if self._could_overturn(shape, paths, evidence) and paths[0] not in settled
         ]
+        if not {"score", "winner"}.isdisjoint(settled.values()):
+            found = [each for each in found if each[0] is not Shape.CONTRARY]
         if not found:
             return None
         shape, paths, evidence = min(found, key=lambda each: list(Shape).index(each[0]))

@@ -62,6 +62,12 @@ RANKED = {
     "a flag that only the best has": (items({}, {"is_accepted": True}), "score"),
     "numbers as NumPy prints them": (LISTED | {"votes": "[1 5]"}, "score"),
     "numbers between semicolons": (LISTED | {"votes": "0.5;2"}, "score"),
+    "a grade out of five": (items({"mark": "1/5"}, {"mark": "4/5"}), "score"),
+    "columns that start with an ordinal": (LISTED | {"second_merit": 9.5, "first_merit": 3}, "score"),
+    "parallel lists": ({"prompt": "a", "answers": {"text": [BAD, GOOD], "ups": [1, 9]}}, "score"),
+    "a rating of the length": (items(*({"ratings": {"length": n}} for n in (1, 5))), "score"),
+    "a side": (LISTED | {"pick": "right"}, "winner"),
+    "a judge's letter": (LISTED | {"pick": "[[B]]"}, "winner"),
     "an ordinal": (LISTED | {"pick": "Second"}, "winner"),
     "a letter": (LISTED | {"pick": "B"}, "winner"),
     "the reply's text": (LISTED | {"best": GOOD}, "winner"),
@@ -110,13 +116,13 @@ def test_a_table_is_judged_by_the_lists_in_its_cells(read, tmp_path):
 def test_a_winner_picks_among_columns_and_a_tie_is_set_aside(read):
     swapped = COLUMNS | {"response_0": GOOD, "response_1": BAD}
     rows = [COLUMNS | {"better_id": 1}, swapped | {"better_id": 0}, COLUMNS | {"better_id": 1}]
-    rows.append(COLUMNS | {"better_id": "tie"})
+    rows += [COLUMNS | {"better_id": "tie"}, COLUMNS | {"better_id": "NaN"}]
     rivals = {"response": advice(refusal(read, rows, objective="dpo"), "data.columns.response")}
     for columns in (rivals, {"chosen": "response_0", "rejected": "response_1"}):
         winner = advice(refusal(read, rows, objective="dpo", data__columns=columns), "data.columns.winner")
         trained, data = read(rows, objective="dpo", data__columns=columns | {"winner": winner})
         assert trained == [GOOD, BAD] * 3
-        assert "1 row set aside, as no reply is preferred" in data.notices[0]
+        assert "2 rows set aside, as no reply is preferred" in data.notices[0]
 
 
 @pytest.mark.parametrize(("endings", "winner"), [("ab", "model_b"), ("12", 1.0), ("ba", "A")])
@@ -127,6 +133,62 @@ def test_a_winner_may_name_a_column_by_its_ending(read, endings, winner):
     }
     columns = {"response": [f"text_{end}" for end in endings], "winner": "won"}
     assert read([row], objective="dpo", data__columns=columns)[0] == [GOOD, BAD]
+
+
+SIDES = {"prompt": "name a cat", "text_a": BAD, "text_b": GOOD}
+BY_COLUMN = {"response": ["text_a", "text_b"]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "role"),
+    [
+        ({"b_merit": 9, "a_merit": 3}, "score"),
+        ({"text_a_rating": 3, "text_b_rating": 9}, "score"),
+        ({"text_a": {"text": BAD, "ups": 3}, "text_b": {"text": GOOD, "ups": 9}}, "score"),
+        ({"model_a": "ant", "model_b": "bee", "won": "bee"}, "winner"),
+    ],
+)
+def test_the_fields_of_each_reply_column_are_found_wherever_their_names_differ(read, fields, role):
+    error = refusal(read, [SIDES | fields], objective="dpo", data__columns=BY_COLUMN)
+    columns = BY_COLUMN | {role: advice(error, f"data.columns.{role}")}
+    assert read([SIDES | fields], objective="dpo", data__columns=columns)[0] == [GOOD, BAD]
+
+
+def test_a_minus_makes_a_winners_flag_that_of_the_first_reply(read):
+    rows = [SIDES | {"a_wins": False}, SIDES | {"text_a": GOOD, "text_b": BAD, "a_wins": True}]
+    assert "with a minus" in str(refusal(read, rows, objective="dpo", data__columns=BY_COLUMN))
+    columns = BY_COLUMN | {"winner": "-a_wins"}
+    assert read(rows, objective="dpo", data__columns=columns)[0] == [GOOD, BAD] * 2
+
+
+@pytest.mark.parametrize("values", [(-3, 2), (-1, 1), (0.1, 0.8), (2, 7), ("A>B", "B>A"), ("回答A", "回答B")])
+def test_a_margin_or_a_verdict_that_names_no_reply_is_refused(read, values):
+    rows = [SIDES | {"leaning": value} for value in values]
+    assert "add a column" in str(refusal(read, rows, objective="dpo", data__columns=BY_COLUMN))
+    rows = [row | {"best": "b"} for row in rows]
+    assert read(rows, objective="dpo", data__columns=BY_COLUMN | {"winner": "best"})[0] == [GOOD, BAD] * 2
+
+
+def test_tags_on_rival_replies_are_refused(read):
+    assert "is a tag" in str(refusal(read, [items({"quality": "low"}, {"quality": "high"})], objective="dpo"))
+
+
+@pytest.mark.parametrize("objective", ["dpo", "sft"])
+def test_scores_that_contradict_the_named_sides_are_refused(read, objective):
+    rows = [
+        {"prompt": "a", "chosen": GOOD, "rejected": BAD, "chosen_merit": 9, "rejected_merit": 3},
+        {"prompt": "a", "chosen": BAD, "rejected": GOOD, "chosen_merit": 3, "rejected_merit": 9},
+    ]
+    columns = {"score": advice(refusal(read, rows, objective=objective), "data.columns.score")}
+    assert read(rows, objective="dpo", data__columns=columns)[0] == [GOOD, BAD] * 2
+
+
+def test_replies_and_a_prompt_under_other_names_are_read_as_advised(read):
+    rows, columns = [{"history": "name a cat", "drafts": [GOOD, BAD]}], {}
+    for role in ("response", "prompt"):
+        error = refusal(read, rows, objective="dpo", data__columns=columns)
+        columns[role] = advice(error, f"data.columns.{role}")
+    assert read(rows, objective="dpo", data__columns=columns)[0] == [GOOD, BAD]
 
 
 def test_labelled_steps_are_refused_as_stepwise_data(read):
@@ -210,6 +272,9 @@ MASKED = {
     ],
     "a flag that only good replies have": [chat(*RETRY[:3], assistant(GOOD, final=True))],
     "a flag that only good rows have": [answered(GOOD, approved=True), answered(BAD)],
+    "a flag in another language": [
+        chat(user("a"), assistant(BAD, 对="否"), user("b"), assistant(GOOD, 对="是"))
+    ],
     "a verdict as a number": [answered(GOOD, label=1), answered(BAD, label=0)],
     "a verdict under any name": [answered(GOOD, thumbs="up"), answered(BAD, thumbs="down")],
 }
@@ -232,6 +297,11 @@ def test_a_reply_that_a_field_may_mark_as_bad_is_not_trained_unasked(read, shape
     [
         [chat(user("a"), assistant(BAD, stars=1), user("b"), assistant(GOOD, stars=5))],
         [chat(*RETRY, bad_turns=[1])] * 3,
+        [chat(*RETRY, notes=[{"turn": 1, "bad": True}])],
+        [chat(*RETRY, usable={"1": False, "3": True})],
+        [chat(user("a"), assistant(BAD, loss_weight=0.01), user("b"), assistant(GOOD, loss_weight=1))],
+        [chat(user("a"), assistant(BAD, loss_scale=-1), user("b"), assistant(GOOD, loss_scale=1))],
+        [chat(user("a"), assistant(BAD, parent_id="m1"), assistant(GOOD, parent_id="m1"))],
         [chat(*RETRY, parts=["context", "context", "context", "target"])],
         [chat(user("a"), assistant("red", weight=0), *RETRY, keep=[0, 0, 0, 0, 0, 1])],
         [answered(GOOD, merit=0.9), answered(BAD, merit=0.1)],
@@ -306,6 +376,37 @@ HARMLESS = {
     "bookkeeping on replies": (
         [chat(user("a"), assistant(GOOD, id=n, timestamp=n)) for n in range(3)],
         "sft",
+    ),
+    "sizes, times and numbers of turns": (
+        [
+            chat(
+                *(turn | {"num_tokens": 7 + n, "turn": n, "sent": 1.7e9 + n} for n, turn in enumerate(RETRY)),
+                token_counts=[4, 9, 3, 7],
+                message_ids=[40, 43, 47, 49],
+                steps=[1, 2, 3, 4],
+                embedding=[0.1, 0.7, 0.3, 0.2],
+            )
+        ],
+        "sft",
+    ),
+    "counts and languages": (varied(answered(GOOD), num_images=[0, 1], lang=["no", "ja"]), "sft"),
+    "samples of one prompt": (
+        [answered(GOOD + "s" * n, n_tokens=n, sample_index=n) for n in range(4)],
+        "sft",
+    ),
+    "what describes listed replies": (
+        varied(LISTED | {"responses": [GOOD, BAD]}, models=[["x", "z"]], lengths=[[9, 3]], num_responses=[2]),
+        "dpo",
+    ),
+    "numbers that agree with a named pair, or are its sizes": (
+        varied(
+            {"prompt": "a", "chosen": GOOD, "rejected": BAD, "chosen_rank": 1, "rejected_rank": 2},
+            score_chosen=[8],
+            score_rejected=[8, 3],
+            chosen_tokens=[2, 9],
+            rejected_tokens=[5],
+        ),
+        "dpo",
     ),
     "a class beside plain text": (varied({"text": GOOD}, label=[0, 1]), "sft"),
     "a verdict that is read": (varied(answered(GOOD, label=True), has_code=[True, False]), "sft"),

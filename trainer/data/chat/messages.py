@@ -51,8 +51,9 @@ def _is_trained(values: dict[str, Any], role: str, used: list[str], findings: Fi
     for name in FLAGS.keys() & values.keys():
         if (value := flag_value(values[name])) is None:
             continue
-        used.append(name)
         findings.marked = True
+        if value in (0, 1) or role != "assistant":  # A reply's other weights are judged as unread fields.
+            used.append(name)
         if value == FLAGS[name]:
             trained = False
         elif role != "assistant" or value not in (0, 1):

@@ -58,6 +58,11 @@ class RankedEncoder(CausalEncoder):
                 f"{listing(rivals)}, set data.columns.response=[{','.join(rivals)}] with the best first, "
                 "or with the column that names the best in data.columns.winner"
             )
+        if listed := layouts.listed_replies(columns):
+            raise RowError(
+                f"{self.job.objective.name} compares replies, and no column is named `chosen` or `responses`. "
+                f"If {listed!r} lists them, set data.columns.response={listed}"
+            )
         is_judged = not set(VERDICT_COLUMNS).isdisjoint(columns.names)
         raise RowError(
             f"{self.job.objective.name} compares replies, but the file has {listing(columns.names)}, not `chosen` "

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from string import ascii_lowercase
 from typing import Any, NamedTuple
 
@@ -57,6 +58,16 @@ def is_whole_chat(reply: Any) -> bool:
     return any(message["role"] == "user" for message in messages[:2])
 
 
+def _reply_cell(value: Any) -> Any:
+    """A cell's value. An object of parallel lists, which is how `datasets` stores a list of objects, becomes that."""
+    value = structured(value)
+    lists = keyed(value) if isinstance(value, dict) else {}
+    sizes = {len(each) if isinstance(each, list) else 0 for each in lists.values()}
+    if len(sizes) != 1 or 0 in sizes or lists.keys().isdisjoint(_REPLY_KEYS):
+        return value
+    return [dict(zip(lists, entries, strict=True)) for entries in zip(*lists.values(), strict=True)]
+
+
 def _is_reply_list(value: Any) -> bool:
     """Whether a cell holds several replies, and not one that is made of several messages or content parts."""
     if not isinstance(value, list) or len(value) < 2:
@@ -64,7 +75,9 @@ def _is_reply_list(value: Any) -> bool:
     objects = [keyed(item) for item in value if isinstance(item, dict)]
     if is_chat(value):
         return all(str(item.get("role") or item.get("from")) in ("assistant", "gpt") for item in objects)
-    return not any("type" in item for item in objects) and isinstance(value[0], str | list | dict)
+    # The `answers` of extractive question answering are all right, so they are no rivals.
+    are_rivals = not any("type" in item or "answer_start" in item for item in objects)
+    return are_rivals and isinstance(value[0], str | list | dict)
 
 
 def _candidates(chat: Any) -> list[Any]:
@@ -92,6 +105,15 @@ def sibling_replies(columns: Columns) -> list[str]:
     return max(found, key=lambda names: sum(len(str(row.get(names[0]))) for row in columns.rows), default=[])
 
 
+def listed_replies(columns: Columns) -> str | None:
+    """The column, whatever its name, whose lists are likeliest to be rival replies."""
+    sizes = {
+        name: sum(len(str(row[name])) for row in columns.rows if _is_reply_list(_reply_cell(row.get(name))))
+        for name in columns.names
+    }
+    return max(filter(sizes.get, sizes), key=sizes.__getitem__, default=None)
+
+
 def find_layout(columns: Columns, rivals_in_columns: bool) -> Roles | None:
     """The columns that hold the replies, by role, or None if these rows compare none. Raises `RowError`.
 
@@ -106,7 +128,7 @@ def find_layout(columns: Columns, rivals_in_columns: bool) -> Roles | None:
     if len(columns.given.get("response", ())) > 1 and rivals_in_columns:
         return {"replies": columns.find("response", ())}
     for name in columns.given.get("response", _LISTS)[: 1 if "response" in columns.given else None]:
-        if any(_is_reply_list(structured(row.get(name))) for row in columns.rows):
+        if any(_is_reply_list(_reply_cell(row.get(name))) for row in columns.rows):
             return {"replies": (name,)}
     if any(_candidates(structured(row.get("messages"))) for row in columns.rows):
         return {"candidates": ("messages",)}
@@ -148,6 +170,9 @@ def _order(
             own.add(letter)
     for own, ordinal in zip(names, _ORDINALS, strict=False):
         own.add(ordinal)
+    if count == 2:
+        names[0].add("left")
+        names[1].add("right")
     for own, item in zip(names, fields, strict=False):
         own.update(reply_name(value) for path, value in item if as_number(value) is None or is_harmless(path))
     return Assumption("order", count, range(count), [range(count)], fields, names, stated)
@@ -157,18 +182,26 @@ def _best_first(count: int) -> list[float]:
     return [-float(place) for place in range(count)]
 
 
+def _unwrapped(item: Any, name: str) -> tuple[Any, dict[tuple[str, bool], None]] | None:
+    """The reply in an item, and the keys of the object that holds it. None for an object that holds none."""
+    if not isinstance(item, dict) or is_chat(values := keyed(item)):
+        return item, {}
+    if not (reply_key := next((key for key in _REPLY_KEYS if key in values), None)):
+        return None
+    keys = {(f"{name}.{key}", key == reply_key): None for key in values if is_filled(values[key])}
+    return values[reply_key], keys
+
+
 def _listed(shared: dict[str, Any], row: Mapping[str, Any], name: str) -> Apart:
-    items = structured(cell(row, name)) or []
+    items = _reply_cell(cell(row, name)) or []
     if not isinstance(items, list):
         raise RowError(f"{name!r} should be a list of replies, the best first. Fix it")
     replies, keys = [], dict[tuple[str, bool], None]()
     for item in items:
-        if isinstance(item, dict) and not is_chat(values := keyed(item)):
-            if not (reply_key := next((key for key in _REPLY_KEYS if key in values), None)):
-                raise RowError(f"an item of {name!r} has {listing(item)}, and no `response`. Add it")
-            keys |= {(f"{name}.{key}", key == reply_key): None for key in values if is_filled(values[key])}
-            item = values[reply_key]
-        replies.append(item)
+        if (found := _unwrapped(item, name)) is None:
+            raise RowError(f"an item of {name!r} has {listing(item)}, and no `response`. Add it")
+        replies.append(found[0])
+        keys |= found[1]
     order = _order(replies, fields=[list(_beside_reply(item, name)) for item in items])
     return Apart(shared, replies, _best_first(len(replies)), order, item_keys=keys)
 
@@ -201,7 +234,7 @@ def replies_in(value: Any) -> list[Any]:
 
 def count_replies(row: Mapping[str, Any], layout: Roles) -> int:
     """The number of replies in a row, found without reading any."""
-    lists = [structured(row.get(name)) for name in layout.get("replies", ())]
+    lists = [_reply_cell(row.get(name)) for name in layout.get("replies", ())]
     sides = [replies_in(row.get(name)) for role in ("chosen", "rejected") for name in layout.get(role, ())]
     offered = _candidates(structured(row.get("messages"))) if "candidates" in layout else []
     return sum(len(each) for each in (*lists, *sides, offered) if isinstance(each, list))
@@ -229,6 +262,33 @@ def _paired(shared: dict[str, Any], row: Mapping[str, Any], layout: Roles) -> Ap
     return Apart(shared, chosen + rejected, scores, order, is_certain=layout["rejected"][0] in _REJECTED)
 
 
+def _in_columns(shared: dict[str, Any], row: Mapping[str, Any], columns: Sequence[str]) -> Apart:
+    replies, fields, keys = [], [], dict[tuple[str, bool], None]()
+    for name in columns:
+        written = cell(row, name)
+        reply, own_keys = _unwrapped(written, name) or (written, {})
+        replies.append(reply)
+        fields.append(list(_beside_reply(written, name)) if own_keys else [])
+        keys |= own_keys
+    order = _order(replies, columns, fields)
+    # A winner may be named by what stands beside its reply, such as the model in `model_b`.
+    endings = [sibling_ending(name) for name in columns]
+    describing = {
+        name: endings.index(ending)
+        for name, value in shared.items()
+        if (ending := sibling_ending(name))
+        and ending in endings
+        and isinstance(value, str)
+        and as_number(value) is None
+    }
+    names = [set(own) for own in order.names]
+    for name, place in describing.items():
+        if order.named(shared[name]) is None:
+            names[place].add(reply_name(shared[name]))
+    order = replace(order, names=names, in_columns=True, describing=describing)
+    return Apart(shared, replies, _best_first(len(replies)), order, item_keys=keys)
+
+
 def take_apart(row: Mapping[str, Any], layout: Roles) -> Apart:
     """Separates a row's replies from the rest, by a layout from `find_layout`. Raises `RowError`."""
     # A `reasoning` column would be given to every reply alike, and a `label` read as a verdict on all of them.
@@ -240,5 +300,4 @@ def take_apart(row: Mapping[str, Any], layout: Roles) -> Apart:
         return _paired(shared, row, layout)
     if len(names := layout["replies"]) == 1:
         return _listed(shared, row, names[0])
-    replies = [cell(row, name) for name in names]
-    return Apart(shared, replies, _best_first(len(replies)), _order(replies, names))
+    return _in_columns(shared, row, names)

@@ -205,6 +205,10 @@ class RankedFormat:
         return record.fields._replace(columns=column_uses(row, used))
 
 
+def _is_object(value: Any) -> bool:
+    return isinstance(value, dict) and not is_chat(value)
+
+
 def _prompt_error(columns: Columns, sides: Columns) -> RowError:
     """The error for replies whose prompt is in no column of a known name. It names the likeliest column."""
     sizes = {
@@ -220,8 +224,8 @@ def _prompt_error(columns: Columns, sides: Columns) -> RowError:
     likeliest = max(sizes, key=sizes.__getitem__, default="")
     advice = (
         f"Name it, as in data.columns.prompt={likeliest}"
-        if sizes.get(likeliest)
-        else "Add one named `prompt`"
+        if sizes.get(likeliest) and not any(_is_object(row.get(likeliest)) for row in sides.rows)
+        else "Add one named `prompt`, with its text or its messages"
     )
     return RowError(f"the column for the prompt is missing: the file has {listing(columns.names)}. {advice}")
 

@@ -70,6 +70,8 @@ class Ranking:
     winner: str | None = None
     first_number: int = 0
     """The number by which the winner's column calls the first reply."""
+    counts_back: bool = False
+    """Whether that column counts from the last reply, so that its 1 or true is for the first of two."""
 
     @property
     def columns(self) -> Roles:
@@ -122,17 +124,19 @@ class Ranking:
         return Scores([_score(each, name) for each in values], [path])
 
     def _best(self, value: Any, order: Assumption) -> int:
-        if (named := order.named(value)) is not None:
+        if not self.counts_back and (named := order.named(value)) is not None:
             return named[0]
         number = as_number(value)
-        if value is None or number == -1 or _NO_WINNER.fullmatch(column_key(str(value)[:40])):
+        word = column_key(str(value)[:40])
+        if value is None or number == -1 or word in _NO_SCORE or _NO_WINNER.fullmatch(word):
             raise SetAside(NO_PREFERENCE)
         if number is None or number - self.first_number not in range(order.size):
             raise RowError(
                 f"the winner in {self.winner!r} is {value!r:.40}, which is none of the {order.size} replies. Write "
                 f"its number from {self.first_number}, its letter, or `tie`"
             )
-        return int(number) - self.first_number
+        place = int(number) - self.first_number
+        return order.size - 1 - place if self.counts_back else place
 
 
 def find_ranking(columns: Columns, layout: Roles, count: int) -> Ranking:
@@ -146,7 +150,8 @@ def find_ranking(columns: Columns, layout: Roles, count: int) -> Ranking:
     if "replies" not in layout and not is_present:
         return Ranking()  # The role is for another of the job's files, or else it is refused as idle.
     if winners:
-        numbers = {as_number(each) for row in columns.rows for each in listed(value_at(row, winners[0]))}
-        return Ranking(winner=winners[0], first_number=int(0 not in numbers and count in numbers))
+        numbers = {as_number(each) for row in columns.rows for each in listed(value_at(row, paths[0]))}
+        first_number = int(0 not in numbers and count in numbers)
+        return Ranking(winner=paths[0], first_number=first_number, counts_back=winners[0] != paths[0])
     known = (_known_scores(row, replies) for row in columns.rows) if replies else ()
     return Ranking(replies, given, next(filter(None, known), None))

@@ -7,7 +7,8 @@ from typing import Any
 
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.columns import Columns
-from shardrun.trainer.data.field_paths import value_at
+from shardrun.trainer.data.field_names import flagged_split, split_by_flag
+from shardrun.trainer.data.field_paths import as_flag, value_at
 from shardrun.trainer.data.fields import MOST_FIELDS
 from shardrun.trainer.data.readers.rows import column_key, keyed, listing
 from shardrun.trainer.data.readers.sources import Part, split_kind
@@ -29,6 +30,8 @@ def split_column(columns: Columns) -> str | None:
 def split_of(values: Mapping[str, Any], column: str) -> str:
     """The normalized name of a row's split, or "" if it has none. `values` is the row as it is written."""
     value = value_at(keyed(values), column)
+    if flagged_split(column) and (flag := as_flag(False if value is None else value)) is not None:
+        return split_by_flag(column, flag)
     return "" if value is None else column_key(str(value)[:100])
 
 
@@ -58,9 +61,10 @@ class Division:
         return sum(rows for name, rows in self.counts.items() if name not in self.taken)
 
     def notice(self, purpose: str) -> str:
+        taken = sorted(name or "(none)" for name in self.taken)
         others = [name or "(none)" for name in self.counts if name not in self.taken]
         notice = (
-            f"{self.column!r} divides it, so data.{purpose} takes the rows of {listing(sorted(self.taken))} and not "
+            f"{self.column!r} divides it, so data.{purpose} takes the rows of {listing(taken)} and not "
             f"the {self.left_out:,} of {listing(others)}."
         )
         if purpose != "train":
@@ -77,8 +81,10 @@ def divide(part: Part, purpose: str, column: str, counts: Counter[str], is_given
     `is_given` tells whether the job names the column. Raises `UserError` if no row is of the wanted split.
     """
     kinds = {name: split_kind(name) for name in counts if name}
+    if is_given and "" in counts and kinds and set(kinds.values()) <= {"eval", "test"}:
+        kinds[""] = "train"  # Only the rows that are held out are marked.
     asked = column_key(part.source.split or "")
-    if asked in kinds:
+    if asked and asked in kinds:
         return Division(column, frozenset([asked]), counts)
     # A folder or a data set on the Hub has used up the source's `split` already.
     must_match = bool(asked) and not part.is_chosen_split and (is_given or any(kinds.values()))

@@ -29,13 +29,19 @@ _SPLIT_NAMES = {
     "test": ("test", "test_sft"),
 }
 _SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(
+        ("train", "training", "trn", "entrenamiento", "entraînement", "treino", "训练", "訓練"), "train"
+    ),
     **dict.fromkeys(
         ("validation", "validate", "valid", "val", "dev", "development", "eval", "evaluation"), "eval"
     ),
+    **dict.fromkeys(("validación", "validacion", "validação", "validierung", "验证", "検証"), "eval"),
+    **dict.fromkeys(("tst", "held_out", "hold_out", "prueba", "teste", "测试", "テスト"), "test"),
     **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
 }
-_SPLIT_NAME = re.compile(rf"(?:[a-z]+[_.-])?({'|'.join(_SPLIT_WORDS)})(?:[_.-][a-z0-9]+|\d|[ab]| set)?")
+_SPLIT_NAME = re.compile(
+    rf"(?:[a-z]+[_.]|public|private)?({'|'.join(_SPLIT_WORDS)})(?:(?:[_.][a-z0-9]+){{1,2}}|\d|[ab]| ?set|集)?"
+)
 _FORMATS = {
     **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
     **dict.fromkeys(("csv", "tsv", "tab"), "table"),
@@ -51,7 +57,9 @@ _HUB_RECHECK_SECONDS = 3600
 def split_kind(name: str) -> str | None:
     """Whether a name such as `dev` or `test_sft` is that of a train, an eval or a test split. None for any other."""
     found = (
-        _SPLIT_NAME.fullmatch(unicodedata.normalize("NFKC", name).strip().casefold().rstrip("."))
+        _SPLIT_NAME.fullmatch(
+            unicodedata.normalize("NFKC", name).strip().casefold().rstrip(".").replace("-", "_")
+        )
         if len(name) < 40
         else None
     )

@@ -1,5 +1,7 @@
 """A column of split names divides its file."""
 
+import re
+
 import pytest
 
 from shardrun.trainer.config.errors import UserError
@@ -61,3 +63,29 @@ def test_the_files_of_one_source_are_divided_together(tiny_llama, tmp_path):
     for name, split in (("a", "train"), ("b", "test")):
         write_rows(tmp_path / f"{name}.jsonl", [{"text": "the cat", "split": split}] * 2)
     assert len(prepared(tiny_llama, tmp_path / "*.jsonl")[1].train) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "train", "test"),
+    [
+        ("is_test", False, True),
+        ("isTrain", 1, 0),
+        ("set", None, "test"),
+        ("part", "training", "held-out"),
+        ("Usage", "Training", "PublicTest"),
+        ("划分", "训练集", "测试集"),
+        ("splitset_label", 1, 2),
+    ],
+)
+def test_other_ways_to_mark_a_split_are_refused_and_then_read_as_advised(
+    tiny_llama, tmp_path, name, train, test
+):
+    rows = [{"text": text, name: split} for text, split in (("red", train), ("cat", test), ("blue", train))]
+    file = write_rows(tmp_path / "marked.jsonl", rows)
+    with pytest.raises(UserError) as caught:
+        prepared(tiny_llama, file)
+    keys = {"data__columns": {"split": advice(caught.value, "data.columns.split")}}
+    if "data.train.split" in str(caught.value):
+        keys["data__train__split"] = advice(caught.value, "data.train.split")
+    encoder, data = prepared(tiny_llama, file, **keys)
+    assert [re.sub("<.*?>", "", text) for text in texts(encoder, data.train)] == ["red", "blue"]

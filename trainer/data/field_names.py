@@ -1,0 +1,71 @@
+"""What a field's name shows beyond doubt: that it only describes a text, or that it is a flag for one split."""
+
+import re
+from functools import lru_cache
+
+from shardrun.trainer.data.fields import MOST_FIELDS, is_harmless
+from shardrun.trainer.data.readers.sources import split_kind
+
+WORD = re.compile(r"\d+|[^\W\d_]+")
+"""A word or a number in a name."""
+_MEASURES = frozenset(
+    """token tokens length lengths len char chars characters word words bytes
+    time times timestamp timestamps ts created latency duration ms seconds
+    ids turn seq sequence embedding embeddings vector logprob logprobs logps temperature seed
+    shard chunk page batch sample year
+    lang langs language languages locale model models source sources author generator sentiment""".split()  # noqa: SIM905
+)
+# These say what was measured, and mean nothing alone: `vote_count` may well rank replies.
+_QUALIFIERS = frozenset(
+    """n num number numbers no count counts total avg index indices idx type name names code in per
+    prompt input output completion response responses reply message messages text
+    cached reasoning create start end src tgt target generation ref a b c d""".split()  # noqa: SIM905
+)
+_TOKENIZER_OUTPUTS = ("special_tokens_mask", "offset_mapping")
+_MERIT = re.compile("score|rating|reward|grade|vote")
+_COUNTS = frozenset(("n", "num", "number", "count"))
+_BEFORE_SPLIT = frozenset(("is", "in", "for", "use", "used", "set", "split", "flag", "data"))
+
+
+def _last_words(path: str) -> list[str]:
+    return [word for word in WORD.findall(path.rpartition(".")[2]) if not word.isdigit()]
+
+
+def is_merit(path: str) -> bool:
+    """Whether a field, or one that it lies in, is named as a score of which more is better."""
+    return bool(_MERIT.search(path))
+
+
+@lru_cache(4 * MOST_FIELDS)
+def is_measure(path: str) -> bool:
+    """Whether a field is a size, a time, a language or the like, such as `num_tokens`, and so judges nothing."""
+    words = set(_last_words(path))
+    is_measured = bool(words & _MEASURES) and words <= _MEASURES | _QUALIFIERS
+    return (is_measured and not is_merit(path)) or path in _TOKENIZER_OUTPUTS
+
+
+@lru_cache(4 * MOST_FIELDS)
+def is_count(path: str) -> bool:
+    """Whether a field counts something, as `num_images` does, so that its 0 or 1 is no flag and no index."""
+    return not _COUNTS.isdisjoint(_last_words(path)[:1]) or _last_words(path)[-1:] == ["count"]
+
+
+@lru_cache(4 * MOST_FIELDS)
+def is_bookkeeping(path: str) -> bool:
+    """Whether a field is an id, a time, a size or the like. What lies under `metadata` may matter."""
+    return is_measure(path) or any(is_harmless(key) for key in path.split(".") if not key.startswith("meta"))
+
+
+@lru_cache(4 * MOST_FIELDS)
+def flagged_split(path: str) -> str | None:
+    """The kind of split whose rows a flag such as `is_test` marks, or None if the name is no such flag's."""
+    name = "".join(word for word in _last_words(path) if word not in _BEFORE_SPLIT)
+    return split_kind(name) or split_kind(name.removeprefix("is"))
+
+
+def split_by_flag(path: str, flag: bool) -> str:
+    """The kind of split that a row is in, by a flag for which `flagged_split` gives one."""
+    marked = flagged_split(path) or "test"
+    if flag:
+        return marked
+    return "test" if marked == "train" else "train"
