@@ -7,10 +7,13 @@ from typer.testing import CliRunner
 
 from shardrun import launcher
 from shardrun.launcher.cli import app
+from shardrun.trainer.checkpoint.folder import checkpoint_path, read_state, write_state
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.folder import RunFolder
-from support.runs import curve, failure, launch
+from support.commands import refusal
+from support.runs import curve, failure, launch, tiny_job
 from support.stored import copy_of_stored
+from support.tiny import write_rows
 
 
 @pytest.fixture
@@ -56,3 +59,29 @@ def test_accepting_corrections_does_not_accept_other_data(stored):
     file.write_text(file.read_text().replace(', "loss": false', "").replace("cat", "dog"))
     with pytest.raises(UserError, match="trained on other examples"):
         launcher.train(stored / "flags" / "job.yaml", {"checkpoint.accept_corrections": True})
+
+
+def test_a_run_from_before_split_columns_is_scored_on_the_rows_that_it_held_out(tiny_llama, tmp_path):
+    splits = ["train", "train", "test"] * 8
+    rows = [
+        {"prompt": f"the cat {n}", "response": "a dog " * (n + 1), "split": s} for n, s in enumerate(splits)
+    ]
+    keys = {"data__ignore": ["split"], "data__eval_size": 4, "train__max_steps": 1}
+    job = tiny_job(tiny_llama, write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "run", **keys)
+    run, as_stored = launch(job), job.updated({"data.ignore": []})
+    checkpoint = checkpoint_path(run, 1)
+    write_state(
+        checkpoint,
+        read_state(checkpoint).model_copy(update={"encoder_version": 3, "job": as_stored.to_dict()}),
+    )
+    run.write_job(as_stored)
+    assert launcher.evaluate(run.path) == pytest.approx(run.evaluations()[1])
+
+
+def test_a_restart_on_rows_that_are_now_refused_deletes_nothing(tiny_llama, tmp_path):
+    rows = [{"prompt": f"the cat {n}", "responses": ["red", "blue"], "votes": [1, 5]} for n in range(5)]
+    job = tiny_job(tiny_llama, write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "run", objective="dpo")
+    run = launch(job.updated({"data.ignore": ["votes"]}))
+    run.write_job(job)
+    assert "votes" in refusal("train", run.job_file, "--restart")
+    assert run.has_final

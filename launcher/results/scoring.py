@@ -43,7 +43,7 @@ def open_for_scoring(name: str, overrides: Overrides) -> Subject:
 
 
 def _split(subject: Subject, job: Job, own_rows: bool) -> StoredSplit:
-    from shardrun.launcher.results.unchanged import check_rows
+    from shardrun.launcher.results.unchanged import check_rows, with_own_splits
     from shardrun.trainer.data.prepare.splits import prepare_data, prepare_split
     from shardrun.trainer.tasks import model_spec, row_encoder
 
@@ -53,6 +53,8 @@ def _split(subject: Subject, job: Job, own_rows: bool) -> StoredSplit:
     data = prepare_data(job, encoder) if own_rows else None
     if subject.run:
         check_rows(subject.run, job, spec, data)
+        if data and (as_then := with_own_splits(subject.run, job, data)) != job:
+            data = prepare_data(as_then, row_encoder(as_then, spec))
     split = (
         data.eval if data else prepare_split(job, encoder, job.data.eval, subject.label_names, notify=_note)
     )

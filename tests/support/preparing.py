@@ -1,21 +1,23 @@
 """Preparing data in a test, and reading the result back as text."""
 
 import re
+from dataclasses import replace
 
 import yaml
 
 from shardrun.trainer.config.job_file import load_job
+from shardrun.trainer.config.model_files import find_model
 from shardrun.trainer.data.examples import IGNORED
 from shardrun.trainer.data.prepare.splits import prepare_data
 from shardrun.trainer.tasks import model_spec, row_encoder, settle
 
 
-def prepared(model, train, **keys):
+def prepared(model, train, begun=False, **keys):
     """The row encoder and its data. `data__seed=1` sets `data.seed`. Nothing is held out unless asked."""
     overrides = {"data.train": train if isinstance(train, list | dict) else str(train), "data.eval_size": 0}
     overrides |= {key.replace("__", "."): value for key, value in keys.items()}
     job = load_job(None, overrides, model=str(model))
-    job, spec = settle(job, model_spec(job))
+    job, spec = settle(job, model_spec(job, replace(find_model(job.model), begun=begun)))
     encoder = row_encoder(job, spec)
     return encoder, prepare_data(job, encoder)
 

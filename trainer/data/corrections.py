@@ -17,6 +17,8 @@ class Correction:
     """The `row_encoder.ENCODER_VERSION` that brought it."""
     description: str
     """A sentence that tells the user what happens now."""
+    ignored_before: str | None = None
+    """For a fix that moves rows between the splits: the field with which `data.ignore` gives the earlier ones."""
 
 
 CORRECTIONS: Mapping[str, Correction] = {
@@ -54,6 +56,7 @@ CORRECTIONS: Mapping[str, Correction] = {
     "split-column": Correction(
         4,
         "A column of split names divides its file. data.ignore=[split] reads it as before, and keeps the curve.",
+        ignored_before="split",
     ),
     "listed-scores": Correction(
         4,

@@ -128,6 +128,8 @@ class RowEncoder(ABC):
     """The `data` keys that it reads, of those that only some tasks do. A job that sets another is refused."""
     keeps_rows: ClassVar[bool] = False
     """Whether each group's `columns` hold its whole `row`, as it is written."""
+    run_has_begun: bool = False
+    """Whether a run has already trained on the job's rows, so that the `doubts` about them do not stop it."""
 
     def __init__(self, job: Job, tokenizer: Tokenizer, config: Any) -> None:
         self.job = job

@@ -101,9 +101,8 @@ def model_state(setup: Setup) -> ModelStateBytes:
         if backend.deepspeed:
             # The host keeps the fp32 gradients that its optimizer steps with, apart from those that it sums.
             offloaded, update = 4 * trained / ranks, 0.0
-            if (
-                not backend.shards_gradients
-            ):  # Stage 1 sums them on the device, but stages the new weights here.
+            # Stage 1 sums them on the device, but stages the new weights here.
+            if not backend.shards_gradients:
                 offloaded += size * trained / ranks
         offloaded, optimizer_state = offloaded + optimizer_state, 0.0
         if backend.shards_gradients:

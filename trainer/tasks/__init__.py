@@ -99,7 +99,9 @@ def with_labels(job: Job, spec: ModelSpec, label_names: Sequence[str]) -> ModelS
 
 
 def row_encoder(job: Job, spec: ModelSpec) -> RowEncoder:
-    return load_task(job).encoder(job, spec.tokenizer, spec.config)
+    encoder = load_task(job).encoder(job, spec.tokenizer, spec.config)
+    encoder.run_has_begun = spec.files.begun
+    return encoder
 
 
 def prepare_job(job: Job, spec: ModelSpec) -> tuple[ModelSpec, PreparedData]:

@@ -9,17 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.readers.rows import RowError
-from shardrun.trainer.run.folder import RunFolder
 
 _MOST_KEPT = 5
-
-
-def has_saved(job: Job) -> bool:
-    """Whether the job's run has a checkpoint or a result."""
-    run = RunFolder.of(job)
-    return run.final.exists() or any(run.checkpoints.glob("step-*"))
 
 
 @dataclass

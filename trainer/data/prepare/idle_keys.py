@@ -7,10 +7,10 @@ from shardrun.trainer.config.data import Data
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.columns import ignored_fields
-from shardrun.trainer.data.prepare.doubts import has_saved
 from shardrun.trainer.data.prepare.survey import Survey
 from shardrun.trainer.data.readers.rows import column_key
 from shardrun.trainer.data.readers.sources import Part, split_kind
+from shardrun.trainer.data.row_encoder import RowEncoder
 
 _TASK_KEYS = ("system", "train_on", "labels", "prefix", "max_target_length", "stride")
 _BINARY = ("arrow", "workbook", "hub")
@@ -98,7 +98,7 @@ def idle_after_reading(job: Job, surveys: Sequence[Survey]) -> Iterator[str]:
                 )
 
 
-def refuse_idle_keys(job: Job, messages: Sequence[str]) -> None:
+def refuse_idle_keys(encoder: RowEncoder, messages: Sequence[str]) -> None:
     """Raises `UserError` with the first message. A run that has begun may change no key, so it goes on as it is."""
-    if messages and not has_saved(job):
+    if messages and not encoder.run_has_begun:
         raise UserError(messages[0])

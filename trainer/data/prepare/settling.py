@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from shardrun.trainer.data.prepare.doubts import Doubts, has_saved
+from shardrun.trainer.data.prepare.doubts import Doubts
 from shardrun.trainer.data.prepare.survey import Survey
 from shardrun.trainer.data.row_encoder import ENCODER_VERSION, RowEncoder
 from shardrun.trainer.run.cache import recall, remember
@@ -12,7 +12,7 @@ from shardrun.trainer.run.cache import recall, remember
 
 def decide_from_rows(encoder: RowEncoder, decide: Callable[[Survey], dict[str, Any]]) -> dict[str, Any]:
     """Reads `data.train` without tokenizing it, and returns the dotted keys that `decide` makes of it. Cached."""
-    survey = Survey(encoder, encoder.job.data.train, "train", Doubts(has_saved(encoder.job)))
+    survey = Survey(encoder, encoder.job.data.train, "train", Doubts(encoder.run_has_begun))
     settings = json.dumps(encoder.settings(), default=str)
     key = ["settled", ENCODER_VERSION, settings, encoder.job.data.model_dump(), survey.identity()]
     if (decided := recall(key)) is None:

@@ -14,7 +14,7 @@ from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.data.fields import FieldUse, unused_field_notices
 from shardrun.trainer.data.prepare.bookmark import Bookmark
-from shardrun.trainer.data.prepare.doubts import Doubts, has_saved
+from shardrun.trainer.data.prepare.doubts import Doubts
 from shardrun.trainer.data.prepare.idle_keys import idle_after_reading, idle_before_reading, refuse_idle_keys
 from shardrun.trainer.data.prepare.store import RowCount, SplitWriter, StoredSplit
 from shardrun.trainer.data.prepare.survey import HELD_OUT, KEPT, Survey, count
@@ -30,15 +30,15 @@ _SPLITS = ("train", "eval", "test")
 
 def prepare_data(job: Job, encoder: RowEncoder) -> PreparedData:
     """Returns the job's tokenized splits, from the cache if it has them."""
-    doubts = Doubts(has_saved(job))
+    doubts = Doubts(encoder.run_has_begun)
     surveys = {
         name: Survey(encoder, sources, name, doubts)
         for name in _SPLITS
         if (sources := getattr(job.data, name))
     }
-    refuse_idle_keys(job, list(idle_before_reading(job, list(surveys.values()))))
+    refuse_idle_keys(encoder, list(idle_before_reading(job, list(surveys.values()))))
     folder, found = _prepared(job, encoder, surveys, None)
-    refuse_idle_keys(job, found["idle_keys"])
+    refuse_idle_keys(encoder, found["idle_keys"])
     splits = {name: StoredSplit(folder / name) for name in found["splits"]}
     if job.eval.tracked and "eval" not in splits:
         raise UserError(
@@ -72,18 +72,15 @@ def prepare_split(
     `notify` is called with each notice for the user.
     """
     sources = [Source(path=source) if isinstance(source, str) else source for source in sources]
-    survey = Survey(encoder, sources, "eval", Doubts(_are_of_saved_run(job, sources)))
+    survey = Survey(encoder, sources, "eval", Doubts(encoder.run_has_begun and _are_of_run(job, sources)))
     folder, found = _prepared(job, encoder, {"eval": survey}, list(label_names))
     for notice in found["notices"]:
         notify(notice)
     return StoredSplit(folder / "eval")
 
 
-def _are_of_saved_run(job: Job, sources: Sequence[Source]) -> bool:
-    run = RunFolder.of(job)
-    if not (has_saved(job) and run.job_file.is_file()):
-        return False
-    data = run.read_job().data
+def _are_of_run(job: Job, sources: Sequence[Source]) -> bool:
+    data = RunFolder.of(job).read_job().data
     return all(source in (*data.train, *data.eval, *data.test) for source in sources)
 
 
@@ -114,7 +111,7 @@ def _write(
     notices = list(distinct_notices)
     idle_keys = []
     if "train" in surveys:
-        refuse_idle_keys(job, idle_keys := list(idle_after_reading(job, list(surveys.values()))))
+        refuse_idle_keys(encoder, idle_keys := list(idle_after_reading(job, list(surveys.values()))))
         if job.data.eval and job.data.eval_size not in ("auto", 0):
             notices.append("data.eval takes the place of the hold-out that data.eval_size asks for.")
         surveys["train"].draw(job.data)

@@ -26,8 +26,7 @@ def test_only_a_stored_runs_own_rows_are_spared(tiny_llama, tmp_path, monkeypatc
     rows, keys = REFUSED[cause]
     file, keys = write_rows(tmp_path / "rows.jsonl", rows), keys | {"data__max_length": 64}
     run = RunFolder(tmp_path / "stored")
-    (run.checkpoints / "step-000002").mkdir(parents=True)
-    encoder, data = prepared(tiny_llama, file, output=str(run.path), **keys)
+    encoder, data = prepared(tiny_llama, file, begun=True, output=str(run.path), **keys)
     assert any("goes on as it began" in notice and cause in notice for notice in data.notices)
 
     run.write_job(job := encoder.job)

@@ -49,8 +49,7 @@ def test_a_key_without_effect_is_refused_unless_its_run_has_begun(model, tmp_pat
     with pytest.raises(UserError, match=message):
         prepared(model, source, output=str(tmp_path / "new"), **keys)
     if "data__columns" not in keys and "data__problem" not in keys:
-        (tmp_path / "begun/checkpoints/step-000001").mkdir(parents=True)
-        assert len(prepared(model, source, output=str(tmp_path / "begun"), **keys)[1].train) == 2
+        assert len(prepared(model, source, begun=True, **keys)[1].train) == 2
         with pytest.raises(UserError, match=message):
             prepared(model, source, output=str(tmp_path / "new"), **keys)
 
