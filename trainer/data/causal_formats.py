@@ -9,7 +9,6 @@ from shardrun.trainer.data.causal_chats import ChatReader, lift_request
 from shardrun.trainer.data.causal_preferences import PAIRED, rejected_column, verdict_columns
 from shardrun.trainer.data.causal_records import Chat, Continuation, Document, Record, Tokens
 from shardrun.trainer.data.chat.findings import Findings
-from shardrun.trainer.data.chat.marked_parts import FLAGS
 from shardrun.trainer.data.chat.messages import Message, read_messages
 from shardrun.trainer.data.fields import Assumption, RowFields, column_uses
 from shardrun.trainer.data.masks import Mask
@@ -44,8 +43,7 @@ def _all_replies(chat: Chat) -> Assumption | None:
         return None
     assumption = chat.findings.assumption()
     if chat.findings.marked or chat.findings.untrained:
-        scales = [[field for field in each if field[0] in FLAGS] for each in assumption.item_fields]
-        return replace(assumption, item_fields=scales, stated=True)
+        return replace(assumption, stated=True, weighted=True)
     texts = tuple(message["content"] for message in chat.messages)
     return replace(assumption, stated=chat.has_verdict, texts=texts)
 

@@ -1,4 +1,4 @@
-"""What a field's name shows beyond doubt: that it only describes a text, or that it is a flag for one split."""
+"""What a field's name shows beyond doubt: that it only describes a text, picks a side, or flags one split."""
 
 import re
 from functools import lru_cache
@@ -24,6 +24,11 @@ _QUALIFIERS = frozenset(
 _TOKENIZER_OUTPUTS = ("special_tokens_mask", "offset_mapping")
 _MERIT = re.compile("score|rating|reward|grade|vote")
 _COUNTS = frozenset(("n", "num", "number", "count"))
+_PICKS = frozenset(
+    """label swap swapped flip flipped reverse reversed invert inverted winner win wins won
+    better best preference preferred choice pick verdict""".split()  # noqa: SIM905
+)
+_AROUND_PICK = frozenset("is was id side pair order human judge final overall chosen rejected".split())  # noqa: SIM905
 _BEFORE_SPLIT = frozenset(("is", "in", "for", "use", "used", "set", "split", "flag", "data"))
 
 
@@ -48,6 +53,13 @@ def is_measure(path: str) -> bool:
 def is_count(path: str) -> bool:
     """Whether a field counts something, as `num_images` does, so that its 0 or 1 is no flag and no index."""
     return not _COUNTS.isdisjoint(_last_words(path)[:1]) or _last_words(path)[-1:] == ["count"]
+
+
+@lru_cache(4 * MOST_FIELDS)
+def picks_side(path: str) -> bool:
+    """Whether a field is named for the outcome of a comparison, as `is_swapped` is and `safety_label` is not."""
+    words = set(_last_words(path))
+    return bool(words & _PICKS) and words <= _PICKS | _AROUND_PICK | _QUALIFIERS and not is_count(path)
 
 
 @lru_cache(4 * MOST_FIELDS)

@@ -16,12 +16,12 @@ Field = tuple[str, Any]
 """A path and the value there."""
 
 _YES = (
-    "true yes y good better correct right pass passed chosen accepted preferred desirable keep up thumbs_up "
-    "best winner ok like positive ja oui sí sì да 是 はい 👍"
+    "true t yes y good better correct right pass passed chosen accepted preferred desirable keep up "
+    "thumbs_up best winner ok like positive ja oui sí sì да 是 はい 👍"
 )
 _NO = (
-    "false no n bad worse incorrect wrong fail failed rejected non_preferred undesirable drop down thumbs_down "
-    "worst loser dislike negative nein non нет 否 いいえ 👎"
+    "false f no n bad worse incorrect wrong fail failed rejected non_preferred undesirable drop down "
+    "thumbs_down worst loser dislike negative nein non нет 否 いいえ 👎"
 )
 _WORDS = dict.fromkeys(_YES.split(), 1.0) | dict.fromkeys(_NO.split(), 0.0)
 _LONGEST_NUMBER = 32

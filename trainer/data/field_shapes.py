@@ -7,11 +7,13 @@ from itertools import chain
 from math import copysign
 from typing import Any, NamedTuple
 
+from shardrun.trainer.data.chat.marked_parts import FLAGS
 from shardrun.trainer.data.field_names import (
     flagged_split,
     is_bookkeeping,
     is_count,
     is_measure,
+    picks_side,
     split_by_flag,
 )
 from shardrun.trainer.data.field_paths import Field, as_flag, as_number, leaves
@@ -28,6 +30,9 @@ _NUMBERED_SPLITS = re.compile(r"(^|[._])(split|partition)")
 _MENTION = re.compile(r"(?<![A-Za-z0-9.'])([A-Z]|[0-9])(?![A-Za-z0-9']|\.[0-9])")
 _TURN_KEY = re.compile("(turn|message)(_(index|idx|id|number))?")
 _SIDES = {"chosen": 0, "preferred": 0, "accepted": 0, "rejected": 1, "dispreferred": 1}
+_PAIR = Assumption("order", 2, names=({"chosen", "a", "first", "left"}, {"rejected", "b", "second", "right"}))
+# Beside one of these, an F is a grade, a choice or a sex, and no flag.
+_OTHER_LETTERS = tuple("ABCDEMabcdem")
 
 
 class Shape(Enum):
@@ -35,14 +40,16 @@ class Shape(Enum):
 
     SPLITS = "holds the names of splits"
     NUMBERED_SPLITS = "may hold the numbers of splits"
-    CONTRARY = "do not always favour the chosen reply"
+    CONTRARY = "may favour the rejected reply"
+    SIDE = "may say which side of the pair is better"
     TREE = "gives several replies the same parent"
     ON_EACH = "is a number or a flag on a {item}"
+    PERMUTATION = "holds the number of each {item} once"
     LIST = "has a number or a flag for each {item}"
     COLUMNS = "hold a number for each {item}"
     INDEX = "looks like it points at a {item}"
     LEANING = "may say which reply is better"
-    TAGS = "is a tag that differs between a row's replies"
+    TAGS = "is a tag for each {item}"
     TEXTS = "has an entry for each {item}"
     VERDICT = "is a flag that differs between rows"
     RIVALS = "is a number that differs between the replies to one prompt"
@@ -57,9 +64,11 @@ class Sighting(NamedTuple):
     """What it holds in that shape. Empty if it does not have the shape in this row."""
     rules_out: bool = False
     """Whether it holds what no field of that shape could."""
+    needs_flags: bool = False
+    """Whether it matters only if it holds nothing but flags in the whole file."""
 
 
-def _numbers_by_path(items: Iterable[Iterable[Field]]) -> Iterator[tuple[str, list[float | None]]]:
+def _number_sightings(shape: Shape, items: Iterable[Iterable[Field]]) -> Iterator[Sighting]:
     """For each path at which any item has a number or a flag: those of all the items, with None where one lacks it."""
     found: list[dict[str, list[float | None]]] = []
     for item in items:
@@ -67,9 +76,13 @@ def _numbers_by_path(items: Iterable[Iterable[Field]]) -> Iterator[tuple[str, li
         for path, value in item:
             if (number := as_number(value)) is not None and number < _LEAST_TIME:
                 found[-1].setdefault(path, []).append(number)
+            elif value in _OTHER_LETTERS:
+                yield Sighting(shape, (path,), rules_out=True)
     for path in dict.fromkeys(path for numbers in found for path in numbers):
         if not is_bookkeeping(path):
-            yield path, [number for numbers in found for number in numbers.get(path, [None])]
+            yield Sighting(
+                shape, (path,), [number for numbers in found for number in numbers.get(path, [None])]
+            )
 
 
 def _whole(value: Any) -> int | None:
@@ -77,11 +90,25 @@ def _whole(value: Any) -> int | None:
     return int(number) if number is not None and number.is_integer() else None
 
 
-def _may_be_tags(entries: Sequence[Any], assumption: Assumption) -> bool:
-    """Whether the entries of a list without numbers may judge the items that they stand for."""
-    if assumption.about == "order":
-        return not assumption.stated
-    return len(entries) > 1 and all(isinstance(each, str) and len(each) <= _LONGEST_TAG for each in entries)
+def _text_sightings(path: str, entries: Sequence[Any], assumption: Assumption) -> Iterator[Sighting]:
+    """The shape of a list without numbers, whose entries may judge the items that they stand for."""
+    are_short = len(entries) > 1 and all(
+        isinstance(each, str) and len(each) <= _LONGEST_TAG for each in entries
+    )
+    texts = [str(each)[:40] for each in entries]
+    if assumption.about != "order":
+        if are_short:
+            yield Sighting(Shape.TAGS, (path,), texts)
+    elif not assumption.stated:
+        are_tags = are_short and not any(map(assumption.named, entries))
+        yield Sighting(Shape.TEXTS, (path,), () if are_tags else texts)
+        if are_tags:
+            yield Sighting(Shape.TAGS, (path,), texts)
+
+
+def _is_permutation(items: Sequence[Any]) -> bool:
+    numbers = sorted(int(str(item)) for item in items if re.fullmatch("[0-9]{1,9}", str(item)))
+    return len(numbers) == len(items) > 1 and _counts_up(numbers)
 
 
 def _turn_number(item: dict[str, Any]) -> Any:
@@ -99,14 +126,18 @@ def _list_sightings(path: str, items: list[Any], assumption: Assumption) -> Iter
     lined_up = assumption.lined_up(items)
     counts_up = assumption.about != "order" and len(items) > 2 and _counts_up(items)
     if lined_up is None or counts_up:
-        yield Sighting(Shape.LIST, (path,))
-        yield Sighting(Shape.TEXTS, (path,))
+        yield from (
+            Sighting(shape, (path,)) for shape in (Shape.PERMUTATION, Shape.LIST, Shape.TAGS, Shape.TEXTS)
+        )
     else:
         concerned = [lined_up[place] for place in assumption.places if place in lined_up]
-        numbers = list(_numbers_by_path(leaves(item, path) for item in concerned))
-        yield from (Sighting(Shape.LIST, (own,), values) for own, values in numbers)
-        if not numbers and not is_bookkeeping(path) and _may_be_tags(concerned, assumption):
-            yield Sighting(Shape.TEXTS, (path,), [str(item)[:40] for item in concerned])
+        numbers = list(_number_sightings(Shape.LIST, (leaves(item, path) for item in concerned)))
+        yield from numbers
+        if not is_bookkeeping(path):
+            if not numbers or any(each.rules_out for each in numbers):
+                yield from _text_sightings(path, concerned, assumption)
+            if assumption.about == "order":
+                yield Sighting(Shape.PERMUTATION, (path,), list(map(str, items)), not _is_permutation(items))
     if is_measure(path) and assumption.about == "order":
         return
     if lined_up is None and assumption.about != "tokens" and len(assumption.places) > 1:
@@ -156,7 +187,8 @@ def _tag_sightings(assumption: Assumption) -> Iterator[Sighting]:
     """Finds the short texts that a row's replies have under one key, such as `high` and `low`."""
     tags: dict[str, list[str]] = {}
     for path, value in chain(*assumption.item_fields):
-        if as_number(value) is None and len(str(value)) <= _LONGEST_TAG and not is_bookkeeping(path):
+        is_text = as_number(value) is None or value in ("F", "f")
+        if is_text and len(str(value)) <= _LONGEST_TAG and not is_bookkeeping(path):
             tags.setdefault(path, []).append(str(value))
     for path, values in tags.items():
         if len(set(values)) > 1:
@@ -207,8 +239,8 @@ def _turn_sightings(scalars: Sequence[Field], assumption: Assumption) -> Iterato
             yield _turn_index(path, value, assumption)
         if not (assumption.stated or is_measure(path)):
             flag = as_flag(value)
-            is_amount = flag is None and as_number(value) is not None
-            yield Sighting(Shape.VERDICT, (path,), () if flag is None else [flag], is_amount)
+            is_other = flag is None and (as_number(value) is not None or value in _OTHER_LETTERS)
+            yield Sighting(Shape.VERDICT, (path,), () if flag is None else [flag], is_other)
 
 
 def _split_sighting(path: str, value: Any, assumption: Assumption | None) -> Sighting | None:
@@ -232,6 +264,27 @@ def row_numbers(unread: Sequence[Field]) -> dict[str, float]:
     }
 
 
+def pair_sightings(unread: Sequence[Field], rejected: Any) -> Iterator[Sighting]:
+    """Finds what may reverse a pair whose columns name its sides. `rejected` is the cell of the worse side."""
+    found = []
+    for path, value in unread:
+        if not isinstance(value, list):
+            if picks_side(path):
+                found.append(_reply_index(path, value, _PAIR)._replace(shape=Shape.SIDE))
+        elif len(value) != 2:
+            found.append(Sighting(Shape.CONTRARY, (path,)))
+        elif not (is_bookkeeping(path) or is_count(path)):
+            first, second = map(as_number, value)
+            if first is not None and second is not None and first != second:
+                found.append(Sighting(Shape.CONTRARY, (path,), [first > second]))
+    if not found:
+        return
+    # Where a row also keeps the replies from which its pair was made, such fields go by the order of those.
+    reply = max((str(text) for _, text in list(leaves(rejected, ""))[-2:]), key=len, default="")
+    if not any(text == reply for path, value in unread for _, text in leaves(value, path)):
+        yield from found
+
+
 def sightings(unread: Sequence[Field], assumption: Assumption | None) -> Iterator[Sighting]:
     """Tries each of a row's unread fields for each shape that could matter to the `assumption`."""
     scalars = [(path, value) for path, value in unread if not isinstance(value, list)]
@@ -243,8 +296,11 @@ def sightings(unread: Sequence[Field], assumption: Assumption | None) -> Iterato
     if assumption is None:
         return
     if not assumption.in_columns:
-        for path, values in _numbers_by_path(assumption.item_fields):
-            yield Sighting(Shape.ON_EACH, (path,), values)
+        for sighting in _number_sightings(Shape.ON_EACH, assumption.item_fields):
+            if not assumption.weighted or sighting.paths[0] in FLAGS:
+                yield sighting
+            elif not is_count(sighting.paths[0]):
+                yield sighting._replace(needs_flags=True)
     for path, value in unread:
         if isinstance(value, list):
             yield from _list_sightings(path, value, assumption)

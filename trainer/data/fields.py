@@ -58,6 +58,8 @@ class Assumption:
     """For each rival reply, the `reply_name` of all that it may be called: its text, column, letter or id."""
     stated: bool = False
     """Whether the user has spoken: the job names the chosen column, or the row has a verdict that is read."""
+    weighted: bool = False
+    """Whether the messages say themselves which are trained, so that only a flag or a weight can say otherwise."""
     texts: tuple[str, ...] = ()
     """The row's texts up to its last reply, by which rows that hold rival replies are found."""
     in_columns: bool = False

@@ -7,6 +7,7 @@ flag on the whole row, or the names of splits. A field is judged over the whole 
 everywhere singles nothing out, and one that has the shape in a few rows has it by chance.
 """
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -15,15 +16,19 @@ from typing import Any
 from shardrun.trainer.data.chat.marked_parts import FLAGS
 from shardrun.trainer.data.field_names import is_merit
 from shardrun.trainer.data.field_paths import Field, as_flag, is_within, members, parsed
-from shardrun.trainer.data.field_shapes import Shape, Sighting, row_numbers, sightings
+from shardrun.trainer.data.field_shapes import Shape, Sighting, pair_sightings, row_numbers, sightings
 from shardrun.trainer.data.fields import MOST_FIELDS, Assumption, RowFields, is_harmless
 
 _MINUS_SCORE = "(with a minus before a name whose lowest value is the best)"
+_ADD_WINNER = "If it does, add a column with the best reply's letter or `tie`, in the role `winner`"
 _KEPT_VALUES = 8
 _ROW_NUMBERS = ("id", "idx", "index")
 _KEPT_PROMPTS = 10_000
 # Rivals make up a good part of a file, where a few prompts are repeated in any.
 _LEAST_RIVAL_SHARE = 0.2
+# A list with a tag for each item is as long as the items in nearly every row, where a list of topics is not.
+_LEAST_TAGGED_SHARE = 0.9
+_REJECTED = re.compile("rejected|dispreferred|non_preferred")
 
 
 @dataclass
@@ -36,6 +41,7 @@ class _Evidence:
     fits: int = 0
     misfits: int = 0
     ruled_out: bool = False
+    needs_flags: bool = True
     values: dict[Any, None] = field(default_factory=dict)
     """The first few distinct ones, in order."""
 
@@ -66,8 +72,21 @@ def _quoted(paths: Sequence[str]) -> str:
     return ", ".join(map(repr, paths))
 
 
-def _remedy(shape: Shape, paths: Sequence[str], evidence: _Evidence) -> str:
-    """What would go wrong if the field matters, and how to have it read."""
+def _winner_advice(path: str, values: Collection[Any], count: int) -> str:
+    """How to have a field read that points at the best of `count` replies with these values."""
+    if set(values) == {-1, 1}:
+        return _ADD_WINNER
+    if all(isinstance(value, tuple) for value in values):
+        return f"If it names the best reply, set data.columns.winner={path}"
+    first = int(0 not in values and count in values)
+    advice = f"If it names the best reply, counting from {first}, set data.columns.winner={path}"
+    if set(values) <= {0, 1} and count == 2:
+        return f"{advice} (with a minus before the name if 1 or true means that the first is the best)"
+    return advice
+
+
+def _remedy(shape: Shape, paths: Sequence[str], evidence: _Evidence, has_mask: bool) -> str:
+    """What would go wrong if the field matters, and how to have it read. A job can have only one mask."""
     path = paths[0] if len(paths) == 1 else f"[{','.join(paths)}]"
     if shape is Shape.NUMBERED_SPLITS:
         return (
@@ -81,27 +100,25 @@ def _remedy(shape: Shape, paths: Sequence[str], evidence: _Evidence) -> str:
             "the worse reply may be trained. Correct those rows or, with an objective that compares replies, rank by "
             f"data.columns.score={path} {_MINUS_SCORE}"
         )
+    if shape is Shape.SIDE:
+        return (
+            "the worse reply may be trained. An objective that compares replies can read it if every row has it, "
+            f"and takes the chosen reply as the first. {_winner_advice(path, evidence.values, 2)}"
+        )
     if shape is Shape.SPLITS or evidence.assumption is None:
         return f"rows of every split would be mixed. To divide the file by it, set data.columns.split={path}"
     if evidence.assumption.about == "order":
         risk = "the replies' order may not be their rank."
-        values = set(evidence.values)
-        if shape is Shape.LEANING or (shape is Shape.INDEX and values == {-1, 1}):
-            return (
-                f"{risk} If it does, add a column with the best reply's letter or `tie`, in the role `winner`"
-            )
-        if shape is Shape.INDEX and all(isinstance(value, tuple) for value in values):
-            return f"{risk} If it names the best reply, set data.columns.winner={path}"
+        if shape is Shape.LEANING:
+            return f"{risk} {_ADD_WINNER}"
         if shape is Shape.INDEX:
-            first = int(0 not in values and evidence.assumption.size in values)
-            advice = (
-                f"{risk} If it names the best reply, counting from {first}, set data.columns.winner={path}"
+            return f"{risk} {_winner_advice(path, evidence.values, evidence.assumption.size)}"
+        if shape is Shape.PERMUTATION:
+            return (
+                f"{risk} Such a list has more than one sense. If its first entry is the score or the rank of the "
+                f"first reply, set data.columns.score={path} {_MINUS_SCORE}. If its first entry is the number of the "
+                "best reply, no role reads it: put each row's replies in that order, and remove the list"
             )
-            if values <= {0, 1} and evidence.assumption.size == 2:
-                return (
-                    f"{advice} (with a minus before the name if 1 or true means that the first is the best)"
-                )
-            return advice
         if shape in (Shape.TEXTS, Shape.TAGS):
             return f"{risk} If it judges them, write it as numbers, in a list named `scores`"
         advice = f"{risk} If it scores them, set data.columns.score={path} {_MINUS_SCORE}"
@@ -113,7 +130,7 @@ def _remedy(shape: Shape, paths: Sequence[str], evidence: _Evidence) -> str:
     risk = "text that it marks as bad would be trained."
     if shape is Shape.RIVALS and not evidence.are_flags:
         return f"{risk} To leave some out, add a column of true and false, and give it the role `mask`"
-    if shape is not Shape.INDEX and evidence.are_flags and path not in FLAGS:
+    if shape is not Shape.INDEX and evidence.are_flags and path not in FLAGS and not has_mask:
         advice = f"{risk} To train only where it is true or 1, set data.columns.mask={path}"
         return f"{advice} (with a minus before the name for the reverse)"
     marked = "its label -100" if evidence.assumption.about == "tokens" else "its message `weight: 0`"
@@ -129,6 +146,7 @@ class UnreadFields:
         self._rows = 0
         self._rows_without_verdict = 0
         self._rows_with_items = 0
+        self._pairs = 0
         self._first_answers: dict[int, tuple[int, dict[str, float]]] = {}
         """By the hash of a prompt: that of its first reply, and the numbers in that row."""
 
@@ -141,7 +159,12 @@ class UnreadFields:
             self._rows_with_items += bool(assumption.item_fields)
         names = [name for name, used in fields.columns.items() if not used and name in row]
         unread = [member for name in names for member in members(parsed(row[name]), name)]
-        for sighting in chain(sightings(unread, assumption), self._rivals(unread, assumption)):
+        found = chain(sightings(unread, assumption), self._rivals(unread, assumption))
+        rejected = [name for name, used in fields.columns.items() if used and _REJECTED.search(name)]
+        if rejected and assumption is None:
+            self._pairs += 1
+            found = chain(found, pair_sightings(unread, parsed(row.get(rejected[0]))))
+        for sighting in found:
             key = sighting.shape, sighting.paths
             if key not in self._evidence and len(self._evidence) >= len(Shape) * MOST_FIELDS:
                 continue
@@ -153,6 +176,7 @@ class UnreadFields:
             if not evidence.fits:
                 evidence.assumption, evidence.origin = assumption, origin
             evidence.fits += 1
+            evidence.needs_flags &= sighting.needs_flags
             if len(evidence.values) < _KEPT_VALUES:
                 evidence.values.update(dict.fromkeys(sighting.values))
 
@@ -173,6 +197,8 @@ class UnreadFields:
     def _could_overturn(self, shape: Shape, paths: Sequence[str], evidence: _Evidence) -> bool:
         if evidence.ruled_out or evidence.fits <= evidence.misfits or is_within(paths[0], self._ignored):
             return False
+        if evidence.needs_flags and not evidence.are_flags:
+            return False
         if shape is Shape.INDEX and evidence.assumption:
             return _is_telling_index(paths[0], evidence, evidence.assumption)
         if shape is Shape.CONTRARY:
@@ -183,13 +209,20 @@ class UnreadFields:
         if shape is Shape.TREE:
             return True
         if shape is Shape.TAGS:
-            return len(evidence.values) < _KEPT_VALUES
+            is_for_each = evidence.fits >= _LEAST_TAGGED_SHARE * (evidence.fits + evidence.misfits)
+            return (
+                is_for_each and 1 < len(evidence.values) < _KEPT_VALUES
+            )  # Verdicts are few, and topics many.
+        if shape is Shape.SIDE and (1,) in evidence.values:  # It names the rejected reply.
+            return True
         if shape is Shape.RIVALS:
             return evidence.fits >= _LEAST_RIVAL_SHARE * min(self._rows_without_verdict, _KEPT_PROMPTS)
-        if shape is Shape.TEXTS and evidence.assumption and evidence.assumption.about != "order":
-            return 1 < len(evidence.values) < _KEPT_VALUES  # Tags are few, where other texts keep changing.
         # A mark that only some rows have singles them out, even if its value is always the same.
-        rows = {Shape.VERDICT: self._rows_without_verdict, Shape.ON_EACH: self._rows_with_items}
+        rows = {
+            Shape.VERDICT: self._rows_without_verdict,
+            Shape.ON_EACH: self._rows_with_items,
+            Shape.SIDE: self._pairs,
+        }
         return len(evidence.values) > 1 or (evidence.are_flags and evidence.fits < rows.get(shape, 0))
 
     def refusal(self, settled: Mapping[str, str]) -> str | None:
@@ -200,7 +233,7 @@ class UnreadFields:
             if self._could_overturn(shape, paths, evidence) and paths[0] not in settled
         ]
         if not {"score", "winner"}.isdisjoint(settled.values()):
-            found = [each for each in found if each[0] is not Shape.CONTRARY]
+            found = [each for each in found if each[0] not in (Shape.CONTRARY, Shape.SIDE)]
         if not found:
             return None
         shape, paths, evidence = min(found, key=lambda each: list(Shape).index(each[0]))
@@ -211,7 +244,7 @@ class UnreadFields:
         said = shape.value.format(item=item[evidence.assumption.about] if evidence.assumption else "")
         return (
             f"{evidence.origin}: {_quoted(paths)} {said} and {'are' if len(paths) > 1 else 'is'} not read, so "
-            f"{_remedy(shape, paths, evidence)}. "
+            f"{_remedy(shape, paths, evidence, 'mask' in settled.values())}. "
             + (f"The same doubt holds for {_quoted(others)}. " if others else "")
             + f"If {'they do' if len(every) > 1 else 'it does'} not matter, "
             f"set data.ignore=[{','.join([*self._ignored, *every])}]."

@@ -13,6 +13,7 @@ END = "<|im_end|>"
 GOOD, BAD = "the good one", "that dog"
 LISTED = {"prompt": "name a cat", "responses": [BAD, GOOD]}
 COLUMNS = {"prompt": "name a cat", "response_0": BAD, "response_1": GOOD}
+PAIR = {"prompt": "name a cat", "chosen": GOOD, "rejected": BAD}
 RETRY = [user("name a cat"), assistant(BAD), user("more"), assistant(GOOD)]
 
 
@@ -49,6 +50,7 @@ RANKED = {
         "score",
     ),
     "a flag in words": (items({"verdict": "bad"}, {"verdict": "good"}), "score"),
+    "a flag as a letter": (items({"sound": "F"}, {"sound": "T"}), "score"),
     "nested, as text": (items(*({"notes": {"Help": {"Rating": n}}} for n in "15")), "score"),
     "several raters": (items({"votes": [1, 2]}, {"votes": [5, 4, 1]}), "score"),
     "on messages": ({"prompt": "a", "replies": [assistant(BAD, stars=1), assistant(GOOD, stars=4)]}, "score"),
@@ -183,6 +185,55 @@ def test_scores_that_contradict_the_named_sides_are_refused(read, objective):
     assert read(rows, objective="dpo", data__columns=columns)[0] == [GOOD, BAD] * 2
 
 
+@pytest.mark.parametrize("objective", ["dpo", "sft"])
+@pytest.mark.parametrize(
+    ("name", "kept", "reversed_", "role", "sign"),
+    [
+        ("swapped", False, True, "winner", ""),
+        ("is_flipped", "F", "T", "winner", ""),
+        ("label", 1, 0, "winner", "-"),
+        ("winner", 1, 2, "winner", ""),
+        ("winner", "chosen", "rejected", "winner", ""),
+        ("winner", "model_a", "model_b", "winner", ""),
+        ("ratings", [5, 2], [1, 4], "score", ""),
+    ],
+)
+def test_a_field_that_reverses_some_named_pairs_is_refused(
+    read, objective, name, kept, reversed_, role, sign
+):
+    rows = [PAIR | {name: kept}, PAIR | {"chosen": BAD, "rejected": GOOD, name: reversed_}]
+    error = refusal(read, rows, objective=objective)
+    columns = {role: sign + advice(error, f"data.columns.{role}")}
+    assert read(rows, objective="dpo", data__columns=columns)[0] == [GOOD, BAD] * 2
+    assert read(rows, objective=objective, data__ignore=advice(error, "data.ignore"))[0][0] == GOOD
+
+
+def test_a_mark_that_only_the_swapped_pairs_have_is_refused(read):
+    assert "every row" in str(refusal(read, [PAIR, PAIR | {"swapped": True}], objective="dpo"))
+
+
+@pytest.mark.parametrize("order", [[2, 0, 1], "3,1,2"])
+def test_a_permutation_is_said_to_be_either_ranks_or_an_order(read, order):
+    rows = [LISTED | {"responses": [BAD, GOOD, "red"], "order": order}]
+    error = refusal(read, rows, objective="dpo")
+    assert "put each row's replies in that order" in str(error)
+    columns = {"score": "-" + advice(error, "data.columns.score")}
+    assert read(rows, objective="dpo", data__columns=columns)[0] == [GOOD, "red", BAD]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [LISTED | {"tags": ["low", "high"]}, LISTED | {"marks": ["F", "C"]}, items({"mark": "F"}, {"mark": "C"})],
+)
+def test_tags_and_grades_that_may_judge_the_replies_must_become_numbers(read, row):
+    assert "write it as numbers" in str(refusal(read, [row] * 3, objective="dpo"))
+
+
+def test_a_winner_may_be_a_reply_that_looks_like_a_flag(read):
+    row = LISTED | {"responses": ["T", "F"], "best": "T"}
+    assert read([row], objective="dpo", data__columns={"winner": "best"})[0] == ["T", "F"]
+
+
 def test_replies_and_a_prompt_under_other_names_are_read_as_advised(read):
     rows, columns = [{"history": "name a cat", "drafts": [GOOD, BAD]}], {}
     for role in ("response", "prompt"):
@@ -275,6 +326,13 @@ MASKED = {
     "a flag in another language": [
         chat(user("a"), assistant(BAD, 对="否"), user("b"), assistant(GOOD, 对="是"))
     ],
+    "a verdict as T or F": [answered(GOOD, sound="T"), answered(BAD, sound="F")],
+    "a verdict as Y or N": [answered(GOOD, sound="Y"), answered(BAD, sound="N")],
+    "a list of T and F": [chat(*RETRY, sound=["F", "T"])],
+    "a second flag beside weights": [
+        chat(user("a"), assistant("red", weight=0), user("b"), assistant(text, weight=1, ok=ok))
+        for text, ok in ((BAD, False), (GOOD, True))
+    ],
     "a verdict as a number": [answered(GOOD, label=1), answered(BAD, label=0)],
     "a verdict under any name": [answered(GOOD, thumbs="up"), answered(BAD, thumbs="down")],
 }
@@ -313,6 +371,11 @@ def test_a_reply_that_a_field_may_mark_as_bad_is_not_trained_unasked(read, shape
 )
 def test_grades_indexes_and_late_marks_on_turns_are_refused_too(read, rows):
     assert BAD in "".join(read(rows, data__ignore=advice(refusal(read, rows), "data.ignore"))[0])
+
+
+def test_a_second_flag_is_not_offered_the_role_that_the_first_has(read):
+    rows = [chat(user("a"), assistant(text, keep=True, ok=text == GOOD)) for text in (BAD, GOOD)]
+    assert "`weight: 0`" in str(refusal(read, rows, data__columns={"mask": "keep"}))
 
 
 def test_a_mask_beside_token_ids(read):
@@ -411,7 +474,27 @@ HARMLESS = {
     "a class beside plain text": (varied({"text": GOOD}, label=[0, 1]), "sft"),
     "a verdict that is read": (varied(answered(GOOD, label=True), has_code=[True, False]), "sft"),
     "numbers beside a named pair": (
-        varied({"prompt": "a", "chosen": GOOD, "rejected": BAD}, score_a=[1], score_b=[2], swapped=[0, 1]),
+        varied(PAIR, score_a=[1], score_b=[2], safety_label=[0, 1], label=range(5), ratings=[[5, 1], [3, 3]]),
+        "dpo",
+    ),
+    "the ratings of the replies that a pair was made from": (
+        varied(PAIR, generations=[[GOOD, BAD], [BAD, GOOD]], rating=[[9, 2], [2, 9]], swapped=[0, 1]),
+        "dpo",
+    ),
+    "letters among which is an F": (varied(answered(GOOD), sex="FFM", grade="FFFA"), "sft"),
+    "grades, and a flag that agrees, beside weights": (
+        [
+            chat(*RETRY[:1], assistant(BAD, weight=0, ok=False), user("b"), assistant(GOOD, ok=True, stars=n))
+            for n in (1, 1, 4)
+        ],
+        "sft",
+    ),
+    "tags whose number is not always that of the replies": (
+        varied(LISTED | {"responses": [GOOD, BAD]}, tags=[["pets", "names"], ["pets", "cats"], ["pets"]]),
+        "dpo",
+    ),
+    "tags of many kinds": (
+        varied(LISTED | {"responses": [GOOD, BAD]}, tags=[["pets", f"topic {n}"] for n in range(12)]),
         "dpo",
     ),
     "more numbers beside scores": (varied(LISTED, scores=[[0, 1]], lengths=[[9, 3]], by=[["x", "y"]]), "dpo"),

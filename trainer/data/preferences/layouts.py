@@ -150,6 +150,11 @@ def _beside_reply(item: Any, path: str) -> Iterator[Field]:
                 yield from _beside_reply(value, f"{path}.{key}")
 
 
+def _can_name(value: Any) -> bool:
+    """Whether a winner with this value means the reply that has it, and is no index or flag."""
+    return as_number(value) is None or reply_name(value) in ("t", "f")
+
+
 def _order(
     replies: Sequence[Any],
     columns: Sequence[str] = (),
@@ -159,8 +164,7 @@ def _order(
     """That the replies stand from best to worst. `columns` or `fields` has an entry for each."""
     count = len(replies)
     names = [
-        {reply_name(reply)} if isinstance(reply, str) and as_number(reply) is None else set()
-        for reply in replies
+        {reply_name(reply)} if isinstance(reply, str) and _can_name(reply) else set() for reply in replies
     ]
     endings = [sibling_ending(name) for name in columns]
     for own, name, ending in zip(names, columns, endings, strict=False):
@@ -174,7 +178,7 @@ def _order(
         names[0].add("left")
         names[1].add("right")
     for own, item in zip(names, fields, strict=False):
-        own.update(reply_name(value) for path, value in item if as_number(value) is None or is_harmless(path))
+        own.update(reply_name(value) for path, value in item if _can_name(value) or is_harmless(path))
     return Assumption("order", count, range(count), [range(count)], fields, names, stated)
 
 
