@@ -17,6 +17,7 @@ from shardrun.trainer.config.model_files import ModelFiles
 from shardrun.trainer.config.text_table import visible
 from shardrun.trainer.config.units import format_duration, format_size
 from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.model.towers import MULTIMODAL_CLASSES
 from shardrun.trainer.run.events import read_log
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.folder import RunFolder
@@ -126,6 +127,7 @@ def model_card(
     arguments = dict(spec.overrides) if adapter else {}
     if loses_in_bf16 := bf16_share < _LEAST_BF16_SHARE:
         arguments["dtype"] = "float32"
+    trust = ", trust_remote_code=True" if job.model.trust_remote_code else ""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("shardrun.trainer.checkpoint", ""),
         trim_blocks=True,
@@ -139,9 +141,11 @@ def model_card(
         has_config=(folder / "config.json").exists(),
         generates=(folder / "generation_config.json").exists(),
         auto_class=spec.auto_class,
+        multimodal=spec.auto_class in MULTIMODAL_CLASSES,  # PEFT has no class of its own for these.
         location=json.dumps(location),
         gguf=gguf,
-        arguments="".join(f", {key}={value!r}" for key, value in arguments.items()),
+        arguments="".join(f", {key}={value!r}" for key, value in arguments.items()) + trust,
+        trust=trust,
         bf16_share=f"{max(bf16_share, 0):.0%}" if loses_in_bf16 else None,
         ancestors=read_lineage(folder),
         beyond_lora=beyond_lora(adapter),

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import nn
 
 _TEXT_CLASS = "AutoModelForCausalLM"
-_MULTIMODAL_CLASSES = {
+MULTIMODAL_CLASSES = {
     "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
     "AutoModelForMultimodalLM": "MODEL_FOR_MULTIMODAL_LM_MAPPING",
 }
@@ -43,7 +43,7 @@ def published_class(auto_class: str, config: Any, adapter: Path | None) -> str:
     ):
         return auto_class
     fitting = (
-        name for name, table in _MULTIMODAL_CLASSES.items() if type(config) in getattr(transformers, table)
+        name for name, table in MULTIMODAL_CLASSES.items() if type(config) in getattr(transformers, table)
     )
     return next(fitting, auto_class)
 

@@ -39,6 +39,12 @@ def sft(tiny_llama, chats, tmp_path_factory):
     )
 
 
+def by_its_card(folder):
+    code, names = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.S)[1], {}
+    exec(code.replace("path/to/this/folder", str(folder)), names)
+    return names["model"]
+
+
 def test_no_secret_and_no_local_path_is_exported(sft, tmp_path, tmp_path_factory):
     succeeds("export", sft.path, "--merge", "--out", tmp_path / "merged")
     for folder in (sft.final, tmp_path / "merged"):
@@ -52,11 +58,20 @@ def test_no_secret_and_no_local_path_is_exported(sft, tmp_path, tmp_path_factory
 
 def test_the_cards_code_loads_the_model_that_was_trained(sft, tmp_path):
     succeeds("export", sft.path, "--merge", "--out", tmp_path / "merged")
-    code, names = re.search(r"```python\n(.*?)```", (sft.final / "README.md").read_text(), re.S)[1], {}
-    exec(code.replace("path/to/this/folder", str(sft.final)), names)
     tokens, merged = torch.arange(20, 90)[None], AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert merged.config.rope_parameters["factor"] == 8
-    torch.testing.assert_close(names["model"](tokens).logits, merged(tokens).logits)
+    torch.testing.assert_close(by_its_card(sft.final)(tokens).logits, merged(tokens).logits)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5"])
+def test_the_cards_code_loads_a_multimodal_adapter_with_nested_overrides(family, chats, tmp_path, model_type):
+    keys = {"model__config": {"text_config": {"rms_norm_eps": 0.1}}, "train__max_steps": 1}
+    added = [f"<{number}>" for number in range(60)]  # More than the embeddings have spare rows for.
+    run = launch(tiny_job(family(model_type), chats, tmp_path / "run", model__add_tokens=added, **keys))
+    adapted, merged = by_its_card(run.final).float(), by_its_card(launcher.export(run.path, merge=True))
+    assert adapted.config.text_config.rms_norm_eps == 0.1
+    tokens = torch.arange(450, 520)[None]
+    torch.testing.assert_close(adapted(tokens).logits, merged(tokens).logits, rtol=0, atol=0.02)
 
 
 def test_an_adapter_brings_its_overrides_to_the_next_run_and_passes_them_on(sft, chats, tmp_path):
