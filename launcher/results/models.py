@@ -15,11 +15,11 @@ from shardrun.trainer.checkpoint.base_model import fingerprint, without_adapter
 from shardrun.trainer.checkpoint.folder import CheckpointState
 from shardrun.trainer.checkpoint.integrity import newest_sound, verify
 from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_same_job
-from shardrun.trainer.checkpoint.starting_model import is_fresh, starting_files
+from shardrun.trainer.checkpoint.starting_model import starting_files
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import Overrides, load_job
-from shardrun.trainer.config.model_files import ModelFiles, find_model
+from shardrun.trainer.config.model_files import ModelFiles, find_model, held_base
 from shardrun.trainer.config.open_keys import as_begun
 from shardrun.trainer.run.cache import remembered_checksum
 from shardrun.trainer.run.disk import writing_to
@@ -205,7 +205,8 @@ def job_for_result(run: RunFolder, job: Job, checkpoint: str | None, base: bool)
         adapter = (folder / "adapter_config.json").exists()
         changes |= {} if adapter else {"quantization": "none"}
         # The adapter's config has the path of the run folder as it was, and the run may have moved since.
-        changes["base"] = str(run.starting_model) if adapter and is_fresh(job) else None
+        held = held_base(run.path) if adapter else None
+        changes["base"] = str(held) if held else None
         job = job.updated({f"model.{key}": value for key, value in changes.items()} | {"lora": adapter})
         if adapter and folder == run.final:
             check_base_of_adapter(find_model(job.model), stored_identity(run), run.path)

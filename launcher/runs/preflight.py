@@ -20,7 +20,7 @@ from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_resume, 
 from shardrun.trainer.checkpoint.starting_model import is_fresh, named_files, own_files
 from shardrun.trainer.config.errors import UserError, missing_extra
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.model_files import ADAPTER_WEIGHTS
+from shardrun.trainer.config.model_files import ADAPTER_WEIGHTS, ModelFiles, held_base, is_held_by_a_run
 from shardrun.trainer.config.open_keys import as_begun
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.config.second_model import with_second_model_pinned
@@ -115,11 +115,15 @@ def _note_changed_parent(job: Job, spec: ModelSpec, notify: Notify) -> None:
         )
 
 
-def check_can_be_pushed(job: Job, merge: bool, remedy: str) -> None:
-    """Raise `UserError` if the export would be an adapter whose base is in the run folder alone."""
-    if is_fresh(job) and not merge:
+def check_can_be_pushed(job: Job, merge: bool, remedy: str, files: ModelFiles | None = None) -> None:
+    """Raise `UserError` if the export would be an adapter whose base is in the run folder alone.
+
+    `files` are those that a new run starts from.
+    """
+    held = is_held_by_a_run(files.name) if files else held_base(RunFolder.of(job).path)
+    if job.lora and (is_fresh(job) or held) and not merge:
         raise UserError(
-            "Under lora.fresh the new adapter's base is a merged model that only the run folder holds, so nobody "
+            "This adapter's base is a model that lora.fresh merged, and that only the run folder holds, so nobody "
             f"could load it from the Hub. {remedy}."
         )
 
@@ -140,8 +144,6 @@ def preflight(
         from shardrun.trainer.evaluation.hooks import check_hooks
 
         check_hooks(job)
-    if job.export.hub:
-        check_can_be_pushed(job, job.export.merge, "Set export.merge=true")
     quota = None
     if job.export.hub and ask_hub:
         from shardrun.trainer.checkpoint.hub import check_push
@@ -165,6 +167,8 @@ def preflight(
 
     stored = RunIdentity.stored_in(state) if state else None
     spec = model_spec(job, own_files(job, home_of(resume_from), stored) if resume_from else named_files(job))
+    if job.export.hub:
+        check_can_be_pushed(job, job.export.merge, "Set export.merge=true", spec.files)
     job = job.updated({"model.revision": spec.files.job_revision})
     job, spec = settle(job, spec)
     check_new_tokens(spec)

@@ -1,6 +1,5 @@
 """Making a run folder start where the user asked: afresh, or from a checkpoint of their choice."""
 
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ from shardrun.trainer.checkpoint.integrity import verify
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run import ownership
 from shardrun.trainer.run.events import read_log
-from shardrun.trainer.run.files import discard, draft_path, replacing
+from shardrun.trainer.run.files import discard, draft_path, link_or_copy, replacing
 from shardrun.trainer.run.folder import RunFolder
 
 
@@ -31,20 +30,13 @@ def checkpoint_to_resume(run: RunFolder, restart: bool, start: Path | None) -> P
     return start
 
 
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
-
-
 def _copy_checkpoint(run: RunFolder, source: Path, step: int) -> None:
     folder = checkpoints.checkpoint_path(run, step)
     draft = draft_path(folder)
     try:
         draft.mkdir(parents=True)
         for name in checkpoints.files_by_name(source):
-            _link_or_copy(source / name, draft / name)
+            link_or_copy(source / name, draft / name)
         retention.publish_checkpoint(draft, folder)
     finally:
         discard(draft)
@@ -69,8 +61,8 @@ def _copy_starting_model(run: RunFolder, home: RunFolder) -> None:
         return
     with ownership.replacing_recorded(folder, run.exported_files(folder)) as draft:
         for name in names:
-            (draft / name).parent.mkdir(exist_ok=True)
-            _link_or_copy(home.starting_model / name, draft / name)
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            link_or_copy(home.starting_model / name, draft / name)
 
 
 def start_from(run: RunFolder, start: Path) -> None:

@@ -19,11 +19,13 @@ from shardrun.trainer.config.job import Job, Model
 from shardrun.trainer.config.model_files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    MERGED_BASE,
     ModelFiles,
     find_model,
+    is_held_by_a_run,
     text_files,
 )
-from shardrun.trainer.run.files import write_json
+from shardrun.trainer.run.files import link_or_copy, write_json
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import RECORD_FILE
 from shardrun.trainer.run.unrecorded import EXPORT_MARK
@@ -96,6 +98,9 @@ def copy_adapter(files: ModelFiles, name: str, folder: Path) -> None:
         if file.is_file():
             (target := folder / file.relative_to(files.adapter)).parent.mkdir(exist_ok=True)
             shutil.copyfile(file, target)
+    if is_held_by_a_run(files.name):  # It would go with that run.
+        hidden = shutil.ignore_patterns(".*", RECORD_FILE)
+        shutil.copytree(files.folder, folder / MERGED_BASE, ignore=hidden, copy_function=link_or_copy)
     base = {"base_model_name_or_path": files.name if files.revision else str(files.folder.absolute())}
     write_json(folder / ADAPTER_CONFIG, files.adapter_config() | base | {"revision": files.revision})
     write_json(folder / EXPORT_MARK, {"model": {"config": files.overrides}})

@@ -16,6 +16,9 @@ from shardrun.trainer.config.job import Job, Model
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+STARTING_MODEL = "starting_model"
+MERGED_BASE = "merged_base"
+"""The folder in `starting_model/` with its adapter's base, if `lora.fresh` made that in an earlier run."""
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
 _BESIDE_THE_TOKENIZER = (
@@ -180,6 +183,28 @@ def _snapshot(name: str, commit: str | None, patterns: list[str]) -> None:
     snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS)
 
 
+def is_held_by_a_run(base: str) -> bool:
+    """Whether an adapter's base is a model that `lora.fresh` merged, and that so exists only in a run folder."""
+    return Path(base).is_absolute() and Path(base).as_posix().removesuffix(f"/{MERGED_BASE}").endswith(
+        f"/{STARTING_MODEL}"
+    )
+
+
+def held_base(run: Path) -> Path | None:
+    """The merged model that this run folder holds beneath its adapter, if any."""
+    start = run / STARTING_MODEL
+    folder = start / MERGED_BASE if (start / ADAPTER_CONFIG).exists() else start
+    return folder if (folder / "config.json").is_file() else None
+
+
+def _recorded_base(folder: Path, adapter: dict[str, Any]) -> str | None:
+    """The base that an adapter names. One that is in the adapter's own run folder has moved with it."""
+    base = adapter.get("base_model_name_or_path")
+    if base and is_held_by_a_run(base) and folder.name in ("final", STARTING_MODEL):
+        return str(held_base(folder.parent) or base)
+    return base
+
+
 def find_model(model: Model) -> ModelFiles:
     """Locate the model, downloading its config, its tokenizer and any adapter, but not the base weights."""
     folder, commit = _small_files(model.name, model.revision)
@@ -188,7 +213,7 @@ def find_model(model: Model) -> ModelFiles:
         if commit:
             with hub_errors(model.name):
                 _snapshot(model.name, commit, [ADAPTER_WEIGHTS])
-        base = model.base or adapter.get("base_model_name_or_path")
+        base = model.base or _recorded_base(folder, adapter)
         if not base:
             raise UserError(f"{folder / ADAPTER_CONFIG} names no base model. Set model.base.")
         try:

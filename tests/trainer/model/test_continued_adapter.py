@@ -91,6 +91,21 @@ def test_a_fresh_adapter_starts_where_the_old_one_ended_with_its_own_settings(sf
     assert "Add --merge" in refusal("export", moved, "--hub", "me/model")
 
 
+def test_a_run_outlives_a_fresh_parent_whose_folder_held_its_base(sft, chats, tmp_path):
+    succeeds(*train(sft.final, chats, tmp_path / "fresh"), "lora.fresh=true")
+    parent = RunFolder((tmp_path / "fresh").rename(tmp_path / "parent"))
+    succeeds(*train(parent.final, chats, tmp_path / "run"))
+    shutil.rmtree(parent.path)
+    run = RunFolder((tmp_path / "run").rename(tmp_path / "moved"))
+    loss = pytest.approx(run.evaluations()[2]["loss"], rel=1e-5)
+    assert launcher.evaluate(run.path)["loss"] == loss
+    assert launcher.evaluate(run.path, checkpoint=2)["loss"] == loss
+    assert launcher.evaluate(launcher.export(run.path, merge=True), data=chats)["loss"] == loss
+    assert "Add --merge" in refusal("export", run.path, "--hub", "me/model")
+    succeeds(*train(run.final, chats, tmp_path / "next"))
+    assert RunFolder(tmp_path / "next").evaluations()[0]["loss"] == loss
+
+
 def test_a_fresh_adapter_on_two_ranks_has_the_old_one_as_its_reference(sft, tmp_path):
     pairs, keys = (
         write_rows(tmp_path / "pairs.jsonl", token_rows()),
