@@ -33,7 +33,7 @@ from shardrun.trainer.config.text_table import visible
 from shardrun.trainer.evaluation.timing import is_greater_better
 from shardrun.trainer.run.disk import writing_to
 from shardrun.trainer.run.folder import RunFolder
-from shardrun.trainer.run.ownership import Notify, print_note
+from shardrun.trainer.run.ownership import RECORD_FILE, Notify, Record, print_note, read_record
 from shardrun.trainer.run.progress import activity, counted
 
 # Long enough for the ranks of a killed sweep to notice and leave.
@@ -94,15 +94,16 @@ def _check_begun(job: Job, checkpoint: Path | None, notify: Notify) -> CheckedJo
 
 def _check_same_start(checked: CheckedJob, grid: Grid) -> None:
     """Check that a run would begin from the adapter of which the runs that have begun keep their copies."""
-    files = checked.spec.files
+    files = checked.spec.files.unmerged()
     fetch_weights(files)
     now, model = RunIdentity(base_model=fingerprint(files), files=files), checked.job.model
-    for run in (
-        RunFolder.of(job)
-        for job in grid.jobs
-        if (job.model.name, job.model.base) == (model.name, model.base) and not is_fresh(job)
-    ):
-        now.check(RunIdentity.of_run(run), run.path)
+    for job in grid.jobs:
+        if (job.model.name, job.model.base) != (model.name, model.base):
+            continue
+        stored = RunIdentity.of_run(run := RunFolder.of(job))
+        if is_fresh(job) and stored.base_model:
+            stored = RunIdentity.stored_in(read_record(run.starting_model / RECORD_FILE) or Record())
+        now.check(stored, run.path)
 
 
 def _check_runs(
@@ -136,7 +137,7 @@ def _check_runs(
             with going_on_without(index, finished):
                 checked = checked or preflight(job, None, notify=notify)
                 needed[index] = pool.needed_by(checked) if pool else None
-            if checked and not checkpoint and checked.spec.files.adapter and not restart:
+            if checked and not checkpoint and checked.spec.files.unmerged().adapter and not restart:
                 _check_same_start(checked, grid)
             if checked and checked.data.eval is None:
                 raise UserError(

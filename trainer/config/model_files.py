@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,10 @@ class ModelFiles:
             ):
                 values[key] = self.overrides[key] | own[key]
         return values
+
+    def unmerged(self) -> "ModelFiles":
+        """The files with the adapter that `lora.fresh` would merge taken as an adapter."""
+        return replace(self, adapter=self.adapter or self.to_merge, to_merge=None)
 
     def adapter_config(self) -> dict[str, Any]:
         return _read_object(self.adapter / ADAPTER_CONFIG) if self.adapter else {}

@@ -41,9 +41,11 @@ def _keep(job: Job, run: RunFolder, stored: RunIdentity | None, notify: Notify) 
     if not (files.adapter or files.to_merge):
         remove_folder(folder, run.exported_files(folder), notify)
         return
+    # A merged model no longer shows which adapter it was made from, and a sweep compares that between its runs.
+    source = {"base_model": fingerprint(files.unmerged())} if files.to_merge else {}
     with (
         activity("Keeping the starting adapter"),
-        replacing_recorded(folder, run.exported_files(folder), notify=notify) as draft,
+        replacing_recorded(folder, run.exported_files(folder), source, notify) as draft,
     ):
         if files.to_merge:
             _merge(job, files, draft, notify)

@@ -217,13 +217,16 @@ def test_a_sweep_does_not_adopt_a_run_of_the_users(words, tiny_llama, chats, tmp
     assert contents(tmp_path) == before
 
 
-def test_all_of_a_sweeps_runs_begin_from_the_same_adapter(tiny_llama, chats, tmp_path):
+@pytest.mark.parametrize("axis", ["train.seed=[1,2]", "lora.fresh=[true,false]", "lora.fresh=[false,true]"])
+def test_all_of_a_sweeps_runs_begin_from_the_same_adapter(tiny_llama, chats, tmp_path, axis):
     parent, output = (
         launch(tiny_job(tiny_llama, chats, tmp_path / "sft", train__max_steps=1)),
         tmp_path / "sweep",
     )
-    keys = ["train.max_steps=1", "data.eval_size=2", "train.seed=[1,2]", f"output={output}", "--all"]
+    keys = ["train.max_steps=1", "data.eval_size=2", axis, f"output={output}", "--all"]
     sweep = ["sweep", "--model", parent.final, "--data", chats, *keys]
+    succeeds(*sweep)
+    shutil.rmtree(output / "run-2")
     succeeds(*sweep)
     shutil.rmtree(output / "run-2")
     launch(parent.read_job().updated({"train.max_steps": 2}))
