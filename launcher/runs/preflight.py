@@ -20,7 +20,13 @@ from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_resume, 
 from shardrun.trainer.checkpoint.starting_model import is_fresh, named_files, own_files
 from shardrun.trainer.config.errors import UserError, missing_extra
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.model_files import ADAPTER_WEIGHTS, ModelFiles, held_base, is_held_by_a_run
+from shardrun.trainer.config.model_files import (
+    ADAPTER_WEIGHTS,
+    ModelFiles,
+    held_base,
+    is_held_by_a_run,
+    trained_with,
+)
 from shardrun.trainer.config.open_keys import as_begun
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.config.second_model import with_second_model_pinned
@@ -115,6 +121,16 @@ def _note_changed_parent(job: Job, spec: ModelSpec, notify: Notify) -> None:
         )
 
 
+def _note_other_quantization(spec: ModelSpec, notify: Notify) -> None:
+    now = spec.settings.quantization
+    then = trained_with(spec.files.adapter).get("quantization", now) if spec.files.adapter else now
+    if then != now and not spec.files.begun and not spec.keeps_stored_quantization:
+        notify(
+            f"note: The adapter in model.name was trained with model.quantization={then}, and this job has {now}, "
+            "so it does not start quite where that run ended."
+        )
+
+
 def check_can_be_pushed(job: Job, merge: bool, remedy: str, files: ModelFiles | None = None) -> None:
     """Raise `UserError` if the export would be an adapter whose base is in the run folder alone.
 
@@ -172,6 +188,7 @@ def preflight(
     job = job.updated({"model.revision": spec.files.job_revision})
     job, spec = settle(job, spec)
     check_new_tokens(spec)
+    _note_other_quantization(spec, notify)
     spec, data = prepare_job(job, spec)
     if job.eval.hooks:
         from shardrun.trainer.evaluation.hooks import check_hooks_on

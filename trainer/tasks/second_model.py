@@ -17,6 +17,8 @@ from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.tasks import model_spec, with_labels
 
+_WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+
 
 class SecondModel(NamedTuple):
     """A model that is only run, with a job of its own by which it is loaded."""
@@ -54,7 +56,7 @@ def find_second_model(job: Job, stored: RunIdentity | None = None) -> SecondMode
 def adapter_to_merge(job: Job, files: ModelFiles) -> tuple[Job, ModelSpec]:
     """The job and the spec by which the adapter that `lora.fresh` merges is loaded as it was trained."""
     assert files.to_merge
-    adapter, files = files.to_merge, replace(files, adapter=files.to_merge, to_merge=None)
+    adapter, files = files.to_merge, files.unmerged()
     trained = trained_with(adapter)
     # A run that quantizes would round a small update back to the quantized values. Added to the base's own values,
     # it changes as many of the roundings as it should.
@@ -62,9 +64,16 @@ def adapter_to_merge(job: Job, files: ModelFiles) -> tuple[Job, ModelSpec]:
     keys = {"quantization": quantization, "legacy": trained.get("legacy", False)}
     settings = Model(name=job.model.name, trust_remote_code=job.model.trust_remote_code, **keys)
     own = frozen_job(job, settings, Lora())
-    if files.adapter_config().get("task_type") == "CAUSAL_LM":  # Such as under a reward model's new head.
+    if (
+        made_for := files.adapter_config().get("task_type")
+    ) == "CAUSAL_LM":  # Such as under a reward model's new head.
         own = own.model_copy(update={"task": "causal-lm", "data": Data(train=job.data.train)})
     spec = _frozen_spec(own, files)
+    if made_for in _WITH_A_HEAD and made_for != spec.peft_type:
+        raise UserError(
+            f"{job.model.name} holds the head of another task ({made_for}), so lora.fresh cannot merge it for "
+            f"{job.task}. Set `task` to the one that it was trained for, or start from its base model, {files.name}."
+        )
     if spec.stored_quantization and job.model.quantization != "none":
         raise UserError(
             f"{files.name} is stored quantized, so quantizing it again would round the merged adapter away. "

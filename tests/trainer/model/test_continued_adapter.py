@@ -120,6 +120,21 @@ def test_a_fresh_adapter_on_two_ranks_has_the_old_one_as_its_reference(sft, tmp_
     launch(tiny_job(sft.final, pairs, tmp_path / "reward", task="reward-model", lora__fresh=True))
 
 
+def test_a_fresh_adapter_is_refused_on_another_tasks_head(tiny_llama, chats, tmp_path):
+    pairs = write_rows(tmp_path / "pairs.jsonl", token_rows())
+    reward = launch(tiny_job(tiny_llama, pairs, tmp_path / "reward", task="reward-model"))
+    text = refusal(*train(reward.final, chats, tmp_path / "run"), "lora.fresh=true")
+    assert "holds the head of another task" in text
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_qlora_adapter_says_that_its_base_was_quantized(sft, tiny_llama, chats, tmp_path):
+    run = launch(tiny_job(tiny_llama, chats, tmp_path / "qlora", model__quantization="4bit"))
+    assert "quantized to 4bit" in (run.final / "README.md").read_text()
+    assert "quantized to" not in (sft.final / "README.md").read_text()
+    assert "trained with model.quantization=4bit" in succeeds(*train(run.final, chats, tmp_path / "next"))
+
+
 def test_model_base_takes_the_place_of_the_recorded_base(tiny_llama, chats, tmp_path):
     recorded = make_model(tmp_path / "recorded", seed=1)
     adapter = peft_adapter(recorded, tmp_path / "adapter")
