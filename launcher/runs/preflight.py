@@ -123,6 +123,10 @@ def _note_changed_parent(job: Job, spec: ModelSpec, notify: Notify) -> None:
 
 def _note_other_quantization(spec: ModelSpec, notify: Notify) -> None:
     now = spec.settings.quantization
+    if spec.files.to_merge and now != "none":
+        notify(
+            "note: lora.fresh quantizes the merged model anew, so it does not start quite where that run ended."
+        )
     then = trained_with(spec.files.adapter).get("quantization", now) if spec.files.adapter else now
     if then != now and not spec.files.begun and not spec.keeps_stored_quantization:
         notify(

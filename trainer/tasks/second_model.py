@@ -64,9 +64,8 @@ def adapter_to_merge(job: Job, files: ModelFiles) -> tuple[Job, ModelSpec]:
     keys = {"quantization": quantization, "legacy": trained.get("legacy", False)}
     settings = Model(name=job.model.name, trust_remote_code=job.model.trust_remote_code, **keys)
     own = frozen_job(job, settings, Lora())
-    if (
-        made_for := files.adapter_config().get("task_type")
-    ) == "CAUSAL_LM":  # Such as under a reward model's new head.
+    made_for = files.adapter_config().get("task_type")
+    if made_for == "CAUSAL_LM":  # Such as under a reward model's new head.
         own = own.model_copy(update={"task": "causal-lm", "data": Data(train=job.data.train)})
     spec = _frozen_spec(own, files)
     if made_for in _WITH_A_HEAD and made_for != spec.peft_type:

@@ -31,4 +31,5 @@ def test_the_copy_is_counted_where_it_fits_and_never_makes_a_plan_too_large():
 
 
 def test_the_export_holds_the_embeddings_and_a_layer_or_two():
-    assert 2 * 128256 * 8192 * 2 < plan_70b(1024).export_host_bytes < 10 * GIB
+    """Its check has those in fp32 as well."""
+    assert 2 * 128256 * 8192 * (2 + 4) < plan_70b(1024).export_host_bytes < 20 * GIB

@@ -5,7 +5,7 @@ num_machines: 1
 num_processes: 2
 machine_rank: 0
 main_process_ip: 127.0.0.1
-main_process_port: 46549
+main_process_port: 38283
 rdzv_backend: static
 same_network: true
 use_cpu: false
