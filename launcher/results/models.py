@@ -15,11 +15,12 @@ from shardrun.trainer.checkpoint.base_model import fingerprint, without_adapter
 from shardrun.trainer.checkpoint.folder import CheckpointState
 from shardrun.trainer.checkpoint.integrity import newest_sound, verify
 from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_same_job
+from shardrun.trainer.checkpoint.sharing import LINEAGE_FILE
 from shardrun.trainer.checkpoint.starting_model import starting_files
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import Overrides, load_job
-from shardrun.trainer.config.model_files import ModelFiles, find_model, held_base
+from shardrun.trainer.config.model_files import ModelFiles, class_names, find_model, held_base
 from shardrun.trainer.config.open_keys import as_begun
 from shardrun.trainer.run.cache import remembered_checksum
 from shardrun.trainer.run.disk import writing_to
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 
 TEMPORARY_REMEDY = "Set TMPDIR to a folder that has room."
 TO_USE = "to use this run, or train it again with --restart"
-_DESCRIPTIONS = ("training_config.json", "metrics.json", "lineage.json")
+_DESCRIPTIONS = ("training_config.json", "metrics.json", LINEAGE_FILE)
 
 
 class Checkpoint(NamedTuple):
@@ -84,7 +85,7 @@ def label_names(run: RunFolder) -> list[str]:
     if state := checkpoints.newest_state(run):
         return state.label_names
     names = read_json(run.final / "config.json").get("id2label", {})
-    return [names[key] for key in sorted(names, key=int)] if run.read_job().traits.has_classes else []
+    return class_names(names) if run.read_job().traits.has_classes else []
 
 
 def scores_at(run: RunFolder, step: int) -> dict[str, dict[str, float]]:

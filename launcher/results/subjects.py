@@ -13,7 +13,7 @@ from shardrun.trainer.config.data import Data
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job, Model
 from shardrun.trainer.config.job_file import Overrides, load_job
-from shardrun.trainer.config.model_files import ModelFiles, find_model
+from shardrun.trainer.config.model_files import ModelFiles, class_names, find_model
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import RECORD_FILE, read_record
@@ -116,7 +116,7 @@ def _standalone(name: str, overrides: Overrides) -> Subject:
     job = load_job(values, overrides)
     names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
     has_classes = job.traits.has_classes and job.data.problem != "regression"
-    return Subject(job, [names[key] for key in sorted(names, key=int)] if has_classes else [])
+    return Subject(job, class_names(names) if has_classes else [])
 
 
 def _model_overrides(overrides: Overrides) -> Overrides:

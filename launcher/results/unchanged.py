@@ -3,7 +3,6 @@
 from shardrun.launcher.results import models
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.corrections import CORRECTIONS
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.objectives import objective_class
@@ -14,8 +13,7 @@ from shardrun.trainer.tasks.second_model import find_second_model
 
 def with_own_splits(run: RunFolder, job: Job, data: PreparedData) -> Job:
     """Return the job that gives the hold-out which the run had, where a later correction would give it other rows."""
-    version = RunIdentity.of_run(run).encoder_version
-    newer = (CORRECTIONS[name] for name in data.corrections if CORRECTIONS[name].version > version)
+    newer = RunIdentity.of_run(run).corrections_since(data)
     fields = [correction.ignored_before for correction in newer if correction.ignored_before]
     return job.updated({"data.ignore": [*job.data.ignore, *fields]}) if fields else job
 

@@ -161,7 +161,9 @@ class Export:
         # The weights keep all their bits until they are rounded, once.
         held, rounding = torch.promote_types(trained_in, dtype), Rounding(dtype, self.spec.seed)
         file_bytes = self._file_bytes(held)
-        written = self._write_full_model(load(held, rounding, bool(file_bytes)), trained_in, held, rounding)
+        written = self._write_full_model(
+            load(held, rounding, bool(file_bytes)), trained_in, held, rounding, file_bytes
+        )
         gc.collect()
         export_check.check_update_is_kept(rounding)
         loaded = export_check.load_model(self.folder, self.spec, dtype, bool(file_bytes))
@@ -179,10 +181,15 @@ class Export:
                 export_logits.check_change(written.base, written.trained, found)
 
     def _write_full_model(
-        self, model: Any, trained_in: torch.dtype, held: torch.dtype, rounding: Rounding
+        self,
+        model: Any,
+        trained_in: torch.dtype,
+        held: torch.dtype,
+        rounding: Rounding,
+        file_bytes: int | None,
     ) -> _Written:
         self._check_room(sum(parameter.numel() for parameter in model.parameters()) * rounding.dtype.itemsize)
-        file_bytes, facts = self._file_bytes(held), dict[str, export_check.TensorFacts]()
+        facts = dict[str, export_check.TensorFacts]()
         stream, base = LayerStream(model, held, file_bytes), None
         if has_adapter := base_of(model) is not model:
             as_trained(model, stream, self.spec, trained_in)

@@ -17,7 +17,7 @@ from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import ModelFiles
 from shardrun.trainer.config.open_keys import as_begun
-from shardrun.trainer.data.corrections import CORRECTIONS
+from shardrun.trainer.data.corrections import CORRECTIONS, Correction
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import RECORD_FILE, Record, read_record
 
@@ -36,10 +36,6 @@ _FINDINGS = {
     "best_hooks": "The hook {what} has changed since {trained} was saved, and eval.best compares its scores.",
     "data_fingerprint": "{trained} was trained on other examples: {what}.",
 }
-
-
-class ChangedError(UserError):
-    """Something that a run depends on is not as it was."""
 
 
 @dataclass(frozen=True)
@@ -118,22 +114,27 @@ class RunIdentity:
         return {part: what for part, what in found.items() if what}
 
     def check(self, stored: RunIdentity, trained: Path, purpose: str = _TO_RESUME) -> None:
-        """Raises `ChangedError` for the first difference. `trained` is the checkpoint, export or run that stored it."""
+        """Raises `UserError` for the first difference. `trained` is the checkpoint, export or run that stored it."""
         for part, what in self.differences(stored).items():
             finding = _FINDINGS[part].format(trained=trained, what=what)
-            raise ChangedError(f"{finding} {'Undo that' if part == 'job' else 'Restore that'} {purpose}.")
+            raise UserError(f"{finding} {'Undo that' if part == 'job' else 'Restore that'} {purpose}.")
 
-    def corrections_since(self, data: PreparedData) -> list[str]:
-        """Describes the corrections to the reading of these rows that were made after this identity was stored."""
-        return [
-            f"{CORRECTIONS[name].description} ({f'{rows:,} of the training rows' if rows else 'held-out rows only'})"
-            for name, rows in data.corrections.items()
-            if CORRECTIONS[name].version > self.encoder_version
-        ]
+    def corrections_since(self, data: PreparedData) -> dict[Correction, int]:
+        """The corrections to these rows that were made after this identity was stored, with their training rows."""
+        counts = {CORRECTIONS[name]: rows for name, rows in data.corrections.items()}
+        return {
+            correction: rows
+            for correction, rows in counts.items()
+            if correction.version > self.encoder_version
+        }
+
+
+def _described(correction: Correction, rows: int) -> str:
+    return f"{correction.description} ({f'{rows:,} of the training rows' if rows else 'held-out rows only'})"
 
 
 def check_same_job(folder: Path, state: CheckpointState, job: Job) -> None:
-    """Raises `ChangedError` if the job differs from the checkpoint's in a key that a resume may not change."""
+    """Raises `UserError` if the job differs from the checkpoint's in a key that a resume may not change."""
     RunIdentity(job.to_dict()).check(
         RunIdentity.stored_in(state), folder, f"{_TO_RESUME} to delete the old run"
     )
@@ -150,7 +151,7 @@ def check_resume(
         if not identity.job["checkpoint"]["accept_corrections"]:
             lines = [
                 f"{folder} was trained before shardrun corrected how some of these rows are read:",
-                *(f"  {correction}" for correction in newer),
+                *(f"  {_described(correction, rows)}" for correction, rows in newer.items()),
                 "To go on from it with the corrected rows, set checkpoint.accept_corrections=true; the curve will "
                 "differ from here on. To train on them from the start, pass --restart. `eval` and `export` work as "
                 "they are.",

@@ -98,7 +98,7 @@ def _run_of(folder: Path) -> Ancestor | None:
 
 def lineage(files: ModelFiles, name: str) -> list[Ancestor]:
     """The runs that made the model with these files, oldest first. `name` is what the job calls it."""
-    adapter = files.adapter or files.to_merge
+    adapter = files.unmerged().adapter
     folder = adapter or files.folder
     earlier, last = read_lineage(folder), _run_of(folder)
     if adapter and not earlier:  # Only the adapter's own file can list what lies beneath it too.

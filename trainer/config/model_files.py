@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -95,6 +95,11 @@ def text_files(folder: Path) -> list[Path]:
     """All the files in a model's folder that say how text becomes tokens: the tokenizer's, and its templates."""
     others = (path for pattern in _BESIDE_THE_TOKENIZER for path in folder.glob(pattern) if path.is_file())
     return sorted({*tokenizer_files(folder), *others})
+
+
+def class_names(id2label: Mapping[str, str]) -> list[str]:
+    """The names in a config file's `id2label`, in the order of their ids."""
+    return [id2label[key] for key in sorted(id2label, key=int)]
 
 
 def trained_with(folder: Path) -> dict[str, Any]:

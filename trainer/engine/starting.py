@@ -38,7 +38,7 @@ def _keep(job: Job, run: RunFolder, stored: RunIdentity | None, notify: Notify) 
         # A run that has no copy yet takes one, unless its adapter has changed, which its resume then refuses.
         if not files.adapter or RunIdentity(base_model=fingerprint(files)).differences(stored):
             return
-    if not (files.adapter or files.to_merge):
+    if not files.unmerged().adapter:
         remove_folder(folder, run.exported_files(folder), notify)
         return
     # A merged model no longer shows which adapter it was made from, and a sweep compares that between its runs.

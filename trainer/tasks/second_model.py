@@ -9,7 +9,7 @@ from shardrun.trainer.checkpoint.starting_model import as_stored
 from shardrun.trainer.config.data import Data
 from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job, Lora, Model
-from shardrun.trainer.config.model_files import ModelFiles, find_model, trained_with
+from shardrun.trainer.config.model_files import ModelFiles, class_names, find_model, trained_with
 from shardrun.trainer.config.second_model import errors_of, frozen_job, second_model_settings
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.data.tokenizer import load_tokenizer
@@ -79,7 +79,7 @@ def adapter_to_merge(job: Job, files: ModelFiles) -> tuple[Job, ModelSpec]:
             "Set model.quantization=none, or model.base to the unquantized model."
         )
     labels = read_json(adapter / "config.json").get("id2label", {}) if own.traits.has_classes else {}
-    return own, with_labels(own, spec, [labels[key] for key in sorted(labels, key=int)])
+    return own, with_labels(own, spec, class_names(labels))
 
 
 def check_second_model(second: SecondModel, spec: ModelSpec, data: PreparedData) -> None:
