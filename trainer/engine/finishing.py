@@ -55,8 +55,6 @@ def final_scores(training: Training, state: TrainState) -> FinalScores:
     # A 16-bit forward pass sees fully trained weights rounded to the nearest value, which hides a small update.
     dtype = training.backend.dtype
     rounding = Rounding(dtype, job.train.seed) if not job.lora and dtype != torch.float32 else None
-    if step != state.step:
-        recorder.say(f"The best {job.eval.tracked} was at step {step}, which becomes final/.")
     reloads = step != state.step or rounding is not None
     if reloads and (data.eval or data.test):
         training.checkpointer.load_weights(step, rounding)

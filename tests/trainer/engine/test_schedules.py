@@ -78,3 +78,10 @@ def test_patience_that_is_added_on_a_resume_counts_the_earlier_evaluations(tiny_
 
 def test_other_tools_keys_are_mapped_to_keys_that_exist():
     assert set(OUR_KEYS.values()) <= dict(dotted_keys()).keys()
+
+
+def test_the_step_that_becomes_final_is_announced_once(tiny_llama, chats, tmp_path):
+    """The highest loss counts as the best, so that is not the last step's."""
+    keys = {"eval__best": "loss", "eval__greater_is_better": True, "eval__every": 1, "data__eval": str(chats)}
+    run = launch(tiny_job(tiny_llama, chats, tmp_path / "run", train__max_steps=3, **keys))
+    assert run.rank_log(0).read_text().count("becomes final/") == 1
