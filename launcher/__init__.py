@@ -7,6 +7,6 @@ data inspection) and `importing` (other tools' job files). `python_values` store
 """
 
 from shardrun.launcher.api import data, evaluate, export, plan, predict, status, sweep, train
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 
 __all__ = ["UserError", "data", "evaluate", "export", "plan", "predict", "status", "sweep", "train"]

@@ -24,8 +24,8 @@ def _job(job: JobSource, overrides: Overrides, model: str | None, data: Rows) ->
 @contextmanager
 def _as_a_command() -> Iterator[None]:
     """Show progress as a command does, and raise `RuntimeError` where one would exit."""
-    from shardrun.trainer.config.library_defaults import set_library_defaults
     from shardrun.trainer.reporting.console import showing_progress
+    from shardrun.trainer.util.library_defaults import set_library_defaults
 
     set_library_defaults()
     try:
@@ -72,7 +72,7 @@ def train(
     """
     from shardrun.launcher.cluster.allocation import current_site
     from shardrun.launcher.runs.training import debug_job, run_training
-    from shardrun.trainer.config.errors import Exit
+    from shardrun.trainer.util.errors import Exit
 
     loaded = _job(job, overrides, model, data)
     if debug:

@@ -7,9 +7,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shardrun.trainer.config.errors import Exit, UserError
-from shardrun.trainer.config.library_defaults import set_up_command
 from shardrun.trainer.reporting.console import showing_progress
+from shardrun.trainer.util.errors import Exit, UserError
+from shardrun.trainer.util.library_defaults import set_up_command
 
 # Each command, in the order of --help, and its module under `commands`.
 COMMANDS = {
@@ -76,7 +76,7 @@ for _name, _module in COMMANDS.items():
 
 
 def _refuse(message: str) -> NoReturn:
-    from shardrun.trainer.config.text_table import visible
+    from shardrun.trainer.util.text_table import visible
 
     print(f"error: {visible(message)}", file=sys.stderr)
     sys.exit(Exit.REFUSED)

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from shardrun.trainer.config.data import Source
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job_file import JobSource, Overrides, parsed_overrides
-from shardrun.trainer.config.yaml_text import read_mapping
 from shardrun.trainer.data.readers.chat_keys import is_chat
 from shardrun.trainer.run.checksums import file_checksum
 from shardrun.trainer.run.disk import writing_to
 from shardrun.trainer.run.files import discard, draft_path
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.yaml_text import read_mapping
 
 Rows = Any
 """A path or a Hub id, a `datasets.Dataset`, a pandas DataFrame or Series, or a list of dicts or of chats."""

@@ -21,12 +21,12 @@ from shardrun.launcher.runs.generated_files import launch_command, write_run_fil
 from shardrun.launcher.runs.submitted import slurm_log, stop_was_asked
 from shardrun.launcher.runs.supervising import describe_silent_failure, ranks_environment, start_shielded
 from shardrun.slurm.script import ScriptAction
-from shardrun.trainer.config.errors import Exit, UserError
-from shardrun.trainer.config.library_defaults import set_up_command
 from shardrun.trainer.distributed.cuda_support import availability_problem
 from shardrun.trainer.run.disk import writing_to
 from shardrun.trainer.run.failure import Failure, clear_failure, read_failure
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import Exit, UserError
+from shardrun.trainer.util.library_defaults import set_up_command
 
 
 def _say(text: str) -> None:

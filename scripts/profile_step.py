@@ -13,7 +13,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from shardrun import launcher
-from shardrun.trainer.config.library_defaults import set_library_defaults
+from shardrun.trainer.util.library_defaults import set_library_defaults
 
 # As the ranks do, before they import torch.
 set_library_defaults()

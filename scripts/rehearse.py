@@ -36,18 +36,18 @@ from shardrun.trainer.data.examples import Example
 from shardrun.trainer.distributed.mesh import ContextGroup
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.engine.loading import save_activation_memory
-from shardrun.trainer.memory.estimate import tensor_bytes
-from shardrun.trainer.memory.setup import Setup
-from shardrun.trainer.memory.step_time import all_to_all_bytes, traffic
-from shardrun.trainer.memory.workload import Workload
-from shardrun.trainer.model import activation_offload
-from shardrun.trainer.model.forward.attention import PACKED
-from shardrun.trainer.model.forward.kernels import install_kernels
 from shardrun.trainer.model.forward.packed import PackedForward
-from shardrun.trainer.model.placement import Placement
+from shardrun.trainer.model.kernels.attention import PACKED
+from shardrun.trainer.model.kernels.table import install_kernels
+from shardrun.trainer.model.loading.placement import Placement
+from shardrun.trainer.model.recompute import activation_offload
 from shardrun.trainer.model.skeleton import base_of, build_skeleton, prepare_for_text
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.model.towers import set_attention
+from shardrun.trainer.planning.memory.estimate import tensor_bytes
+from shardrun.trainer.planning.settings import Setup
+from shardrun.trainer.planning.step_time import all_to_all_bytes, traffic
+from shardrun.trainer.planning.workload import Workload
 from shardrun.trainer.tasks import model_spec
 
 TOLERANCE = 0.10

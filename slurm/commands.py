@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 
 _TIMEOUT_SECONDS = 120
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from shardrun.slurm.commands import output
 from shardrun.slurm.quantities import parse_time
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 
 SINFO_FORMAT = "%N|%P|%c|%m|%G|%f|%l|%t"
 

@@ -3,7 +3,7 @@
 import math
 import re
 
-from shardrun.trainer.config.units import parse_duration
+from shardrun.trainer.util.units import parse_duration
 
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 _MEMORY = re.compile(r"(\d+)([kmgt]?)b?", re.IGNORECASE)

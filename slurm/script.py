@@ -9,8 +9,8 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 
 from shardrun.slurm.allocation import FIRST_PORT, PORTS
-from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.secrets import find_secrets
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.secrets import find_secrets
 
 Options = Mapping[str, str | bool]
 

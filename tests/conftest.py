@@ -47,7 +47,7 @@ def chats(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
-    """Gives the folder of one of `support.families.FAMILIES`, by its `model_type`."""
-    from support.families import make_family
+    """Gives the folder of one of `support.models.families.FAMILIES`, by its `model_type`."""
+    from support.models.families import make_family
 
     return cache(lambda model_type: make_family(tmp_path_factory.mktemp(model_type), model_type))

@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch import nn
 
-from shardrun.trainer.model import products
+from shardrun.trainer.model.kernels import cpu_matmul
 
 ROOT = Path(__file__).parents[1]
 SOURCES = [path for folder in ("launcher", "trainer", "slurm") for path in (ROOT / folder).rglob("*.py")]
@@ -107,10 +107,10 @@ def test_foreach_scales_each_tensor_in_place():
 @covers("_linear_pointwise")
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_onednns_linear_layer_takes_fp32_in_either_layout_and_gives_no_view(monkeypatch):
-    monkeypatch.setattr(products, "uses_onednn", lambda left, right: True)
+    monkeypatch.setattr(cpu_matmul, "uses_onednn", lambda left, right: True)
     left, right = torch.randn(1, 5, 7), torch.randn(7, 3)
     for weight in (right.T, right.T.contiguous()):
-        found = products.product(left, weight.T)
+        found = cpu_matmul.product(left, weight.T)
         assert torch.allclose(found, left @ right, atol=1e-5)
         assert found._base is None
 
@@ -187,7 +187,7 @@ def test_a_model_class_says_whether_it_has_sdpa():
 
 @covers("gradient_checkpointing")
 def test_a_layers_own_switch_decides_whether_it_is_recomputed(llama):
-    from shardrun.trainer.model.activation_checkpointing import checkpoint_layers
+    from shardrun.trainer.model.recompute.activation_checkpointing import checkpoint_layers
 
     checkpoint_layers(llama.train(), 1)
     runs = []
@@ -207,7 +207,7 @@ def test_llamas_norm_keeps_its_epsilon_in_an_attribute(llama):
 def test_peft_builds_our_layer_and_says_in_it_what_is_not_plain_lora(options):
     from peft import LoraConfig, get_peft_model
 
-    from shardrun.trainer.model.fused_lora import FusedLinear
+    from shardrun.trainer.model.kernels.fused_lora import FusedLinear
 
     config = LoraConfig(target_modules=["0"], **options)
     config._register_custom_module({nn.Linear: FusedLinear})
@@ -220,7 +220,7 @@ def test_peft_builds_our_layer_and_says_in_it_what_is_not_plain_lora(options):
 @covers("quant_state", "support_avx512bf16_for_cpu")
 def test_a_4bit_layer_has_its_state_and_a_switch_for_repacking():
     bnb = pytest.importorskip("bitsandbytes")
-    from shardrun.trainer.model.quantization import quantized
+    from shardrun.trainer.model.loading.quantization import quantized
 
     assert "support_avx512bf16_for_cpu" in vars(bnb.nn.Linear4bit(64, 64, device="meta"))
     layer = quantized(nn.Linear(64, 64), "4bit", torch.float32).eval()
@@ -233,7 +233,7 @@ def test_a_4bit_layer_has_its_state_and_a_switch_for_repacking():
 @covers("SCB")
 def test_an_8bit_weight_has_each_rows_largest_magnitude():
     pytest.importorskip("bitsandbytes")
-    from shardrun.trainer.model.quantization import quantized
+    from shardrun.trainer.model.loading.quantization import quantized
 
     plain = nn.Linear(16, 8)
     scales = quantized(plain, "8bit", torch.float32).weight.SCB

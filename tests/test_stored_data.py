@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 from shardrun import launcher
 from shardrun.launcher.cli import app
 from shardrun.trainer.checkpoint.folder import checkpoint_path, read_state, write_state
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 from support.commands import refusal
 from support.runs import curve, failure, launch, tiny_job
 from support.stored import copy_of_stored

@@ -7,13 +7,13 @@ import os
 import sys
 from contextlib import suppress
 
-from shardrun.trainer.config.errors import Exit, UserError
 from shardrun.trainer.config.job_file import load_job
-from shardrun.trainer.config.library_defaults import exit_quickly, set_library_defaults
 from shardrun.trainer.run.disk import writing_to
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.logs import capture_output, logging_to
 from shardrun.trainer.run.stopping import StopRequest
+from shardrun.trainer.util.errors import Exit, UserError
+from shardrun.trainer.util.library_defaults import exit_quickly, set_library_defaults
 
 
 def main() -> int:

@@ -9,9 +9,9 @@ from shardrun.launcher.hardware.profile import Hardware, on_nodes
 from shardrun.launcher.runs.site import Site
 from shardrun.slurm.allocation import Allocation, current_allocation
 from shardrun.slurm.commands import output
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 
 _PRINT_PROFILE = "from shardrun.launcher.hardware import detect_hardware as d; print(d().model_dump_json())"
 

@@ -11,11 +11,11 @@ from shardrun.launcher.runs.submitted import slurm_log
 from shardrun.slurm.partitions import Partition
 from shardrun.slurm.quantities import format_time, parse_time
 from shardrun.slurm.script import BatchScript, log_pattern
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.run.cache import cache_root
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 
 _OWN_KEYS = {
     **{name: f"slurm.{name}" for name in ("partition", "account", "qos", "constraint", "time", "gpus")},

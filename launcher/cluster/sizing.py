@@ -9,11 +9,11 @@ from shardrun.launcher.hardware.profile import Hardware
 from shardrun.launcher.planning.search import make_plan
 from shardrun.slurm.partitions import Partition
 from shardrun.slurm.quantities import parse_memory_mib
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.memory.device import Host, card_of
-from shardrun.trainer.memory.workload import Workload
+from shardrun.trainer.planning.device import Host, card_of
+from shardrun.trainer.planning.workload import Workload
+from shardrun.trainer.util.errors import UserError
 
 # More GPUs are worth their wait in the queue only while each one still does most of a GPU's work.
 _LEAST_EFFICIENCY = 0.8

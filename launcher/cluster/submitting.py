@@ -36,8 +36,6 @@ from shardrun.slurm.commands import SlurmError
 from shardrun.slurm.jobs import check_script
 from shardrun.slurm.partitions import read_partition
 from shardrun.slurm.script import BatchScript, log_pattern, refuse_secrets, render
-from shardrun.trainer.checkpoint.starting_model import starting_files
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import has_weights
 from shardrun.trainer.config.plan import Plan
@@ -47,6 +45,8 @@ from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import Notify, print_note
 from shardrun.trainer.run.progress import activity
 from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.tasks.starting_model import starting_files
+from shardrun.trainer.util.errors import UserError
 
 if TYPE_CHECKING:
     from shardrun.trainer.data.examples import DataFacts

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from shardrun.launcher.cluster.requeueing import read_record, write_record
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.config.units import format_duration, parse_duration
-from shardrun.trainer.memory.saving import checkpoint_bytes
+from shardrun.trainer.planning.memory.saving import checkpoint_bytes
 from shardrun.trainer.run.events import Event
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.units import format_duration, parse_duration
 
 TIMES_VARIABLE = "SHARDRUN_JOB_TIMES"
 """Set by `job.sbatch`: the allocation's start and end in Unix time, and the seconds of Slurm's own warning."""

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from shardrun.launcher.commands.arguments import JsonFlag, print_json
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 
 
 def cache_command(
@@ -25,7 +25,7 @@ def cache_command(
     shardrun cache --prune --older-than 7d
     """
     from shardrun.launcher.diagnostics.cache_entries import describe_cache, inspect_cache
-    from shardrun.trainer.config.units import parse_duration
+    from shardrun.trainer.util.units import parse_duration
 
     if older_than and not prune:
         raise UserError("--older-than chooses what --prune deletes. Add --prune.")

@@ -14,8 +14,8 @@ from shardrun.launcher.commands.arguments import (
     print_json,
     split_words,
 )
-from shardrun.trainer.config.errors import Exit, UserError
 from shardrun.trainer.run.progress import activity
+from shardrun.trainer.util.errors import Exit, UserError
 
 HardwareOption = Annotated[
     str | None,

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from shardrun.launcher.commands.arguments import JsonFlag, print_json
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 
 
 def report_command(
@@ -28,12 +28,12 @@ def report_command(
     """
     from shardrun.launcher.runs.status import current_status
     from shardrun.launcher.sweeps.folder import SweepFolder
-    from shardrun.trainer.config.text_table import visible
     from shardrun.trainer.reporting.page import render_report
     from shardrun.trainer.reporting.page_file import free_page, write_page
     from shardrun.trainer.reporting.summary import comparison, summarize
     from shardrun.trainer.reporting.table import comparison_table
     from shardrun.trainer.run.folder import RunFolder
+    from shardrun.trainer.util.text_table import visible
 
     sweeps = [SweepFolder.at(path) for path in runs]
     named = [

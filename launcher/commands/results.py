@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from shardrun.launcher.commands.arguments import JsonFlag, RunArgument, print_json
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.progress import activity, counted
+from shardrun.trainer.util.errors import UserError
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's folder, an exported folder or a Hub id.")
@@ -52,7 +52,7 @@ def eval_command(
     """
     _without_progress_bars()
     from shardrun.launcher.results.scoring import open_for_scoring, score_subject
-    from shardrun.trainer.config.text_table import format_table, visible
+    from shardrun.trainer.util.text_table import format_table, visible
 
     with redirect_stdout(sys.stderr):
         subject = open_for_scoring(run, overrides or ())

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from shardrun.launcher.commands.arguments import DataOption, JsonFlag, ModelOption, print_json, split_words
-from shardrun.trainer.config.errors import Exit
+from shardrun.trainer.util.errors import Exit
 
 _EXITS = {"stopped": Exit.STOPPED, "failed": Exit.FAILED}
 

@@ -14,12 +14,12 @@ import psutil
 from shardrun.launcher.runs.status import LIVE, current_status
 from shardrun.launcher.sweeps.folder import SweepFolder
 from shardrun.launcher.sweeps.status import sweep_status
-from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.text_table import format_table, visible
-from shardrun.trainer.config.units import format_duration, format_size
 from shardrun.trainer.run.cache import cache_root, drafts_of, entry_lock, read_sealed, users_folder
 from shardrun.trainer.run.files import discard, read_json
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.text_table import format_table, visible
+from shardrun.trainer.util.units import format_duration, format_size
 
 _KINDS = ("data", "reference")
 _ENTRY = re.compile(r"\.?([0-9a-f]{32})(\.users|\.partial-[0-9a-f]{8})?")

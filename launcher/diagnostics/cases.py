@@ -7,7 +7,7 @@ from typing import Any
 from shardrun.launcher.hardware.profile import Hardware
 from shardrun.launcher.planning.search import LADDER
 from shardrun.trainer.config.plan import Layout
-from shardrun.trainer.memory.device import weakest
+from shardrun.trainer.planning.device import weakest
 
 VOCABULARY = 1000
 _SIZES = {

@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from shardrun.trainer.config.text_table import format_table, visible
+from shardrun.trainer.util.text_table import format_table, visible
 
 _BAR_WIDTH = 40
 _SHOWN_CHARACTERS = 600

@@ -14,10 +14,10 @@ from shardrun.launcher.diagnostics.all_reduce import AllReduceFailed, measure_al
 from shardrun.launcher.hardware import Hardware, detect_hardware
 from shardrun.launcher.hardware.libraries import installed_version
 from shardrun.launcher.hardware.nvidia import Driver, read_driver
-from shardrun.trainer.config.errors import install_command
-from shardrun.trainer.config.packages import NEEDED_ONLY_FOR, STATE_KERNELS, pip_command
-from shardrun.trainer.config.units import format_size
 from shardrun.trainer.run.progress import activity
+from shardrun.trainer.util.errors import install_command
+from shardrun.trainer.util.packages import NEEDED_ONLY_FOR, STATE_KERNELS, pip_command
+from shardrun.trainer.util.units import format_size
 
 GIB = 2**30
 _STACK = ("shardrun", "torch", "transformers", "accelerate", "peft", "datasets", "deepspeed", "bitsandbytes")

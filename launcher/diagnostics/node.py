@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardrun.launcher.cluster.kernel_caches import kernel_caches
-from shardrun.trainer.config.library_defaults import exit_quickly, set_library_defaults
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.run.failure import Failure, has_failed, report_failure
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.library_defaults import exit_quickly, set_library_defaults
 
 DONE = "shardrun-node-done"
 """The line that a node prints when its ranks have ended."""
@@ -29,7 +29,7 @@ _SECONDS_TO_LEAVE = 5
 _PRELOADED = (
     "shardrun.trainer.engine.rank shardrun.trainer.tasks.causal_lm transformers.models.auto.tokenization_auto",
     "transformers.models.qwen2.modeling_qwen2 transformers.models.gemma2.modeling_gemma2",
-    "shardrun.trainer.model.lora shardrun.trainer.backends.fsdp",
+    "shardrun.trainer.model.adapters.lora shardrun.trainer.backends.fsdp",
     "peft.tuners.lora.bnb",
     "shardrun.trainer.backends.zero",
 )

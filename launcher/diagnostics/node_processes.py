@@ -10,8 +10,8 @@ from shardrun.launcher.diagnostics import node
 from shardrun.launcher.runs.generated_files import free_port
 from shardrun.launcher.runs.supervising import ranks_environment
 from shardrun.slurm.allocation import Allocation
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 
 _SECONDS_TO_LEAVE = 10
 

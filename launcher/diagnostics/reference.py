@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from shardrun.launcher.diagnostics.synthetic import Row
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.examples import IGNORED
-from shardrun.trainer.model.quantization import round_trip
+from shardrun.trainer.model.loading.quantization import round_trip
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from shardrun.launcher.diagnostics.cases import Case, cases_for
 from shardrun.launcher.diagnostics.doctor import Finding
 from shardrun.launcher.diagnostics.node_processes import NodeProcesses
 from shardrun.launcher.hardware.profile import Hardware
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 
 # Once a failure calls for an override of one of these keys, later cases use it, so that they do not fail alike.
 _CARRIED = ("execution.precision", "execution.attention", "execution.kernels")

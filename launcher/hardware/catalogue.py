@@ -10,9 +10,9 @@ from typing import Any
 import yaml
 
 from shardrun.launcher.hardware.profile import Hardware, read_profile
-from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.memory.device import Host, cards
-from shardrun.trainer.memory.host import cpu_device
+from shardrun.trainer.planning.device import Host, cards
+from shardrun.trainer.planning.host import cpu_device
+from shardrun.trainer.util.errors import UserError
 
 _NAME = re.compile(r"(?:(?:([1-9]\d{0,3})x)?([1-9]\d{0,4})x)?(.+)")
 _CORES_PER_CARD = 8

@@ -9,8 +9,8 @@ from shardrun.launcher.hardware.libraries import find_libraries, installed_versi
 from shardrun.launcher.hardware.nvidia import joined_by_nvlink, read_driver, visible_gpus
 from shardrun.launcher.hardware.profile import Hardware, name_of
 from shardrun.trainer.distributed.cuda_support import availability_problem, card_problem, gpus_are_offered
-from shardrun.trainer.memory.device import Device
-from shardrun.trainer.memory.host import local_cpu, local_host
+from shardrun.trainer.planning.device import Device
+from shardrun.trainer.planning.host import local_cpu, local_host
 
 # The files of AMD's driver, and of NVIDIA's where NVML may be missing: in a container, on Jetson, under WSL.
 _DEVICE_FILES = ("/dev/kfd", "/dev/nvidiactl", "/dev/nvmap", "/dev/dxg")
@@ -19,7 +19,7 @@ _DEVICE_FILES = ("/dev/kfd", "/dev/nvidiactl", "/dev/nvmap", "/dev/dxg")
 def _devices_from_torch() -> list[Device]:
     import torch
 
-    from shardrun.trainer.memory.local import cuda_device, mps_device
+    from shardrun.trainer.planning.local import cuda_device, mps_device
 
     if torch.cuda.is_available():
         return [cuda_device(index, look_at_use=False) for index in range(torch.cuda.device_count())]

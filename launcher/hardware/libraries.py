@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 
 from shardrun.launcher.hardware.profile import Library
-from shardrun.trainer.config.packages import STATE_KERNELS
+from shardrun.trainer.util.packages import STATE_KERNELS
 
 OPTIONAL = {
     "deepspeed": "deepspeed",

@@ -7,7 +7,7 @@ from typing import Any
 
 import pynvml
 
-from shardrun.trainer.memory.device import Device, with_speed
+from shardrun.trainer.planning.device import Device, with_speed
 
 
 @dataclass(frozen=True)

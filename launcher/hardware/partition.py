@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from shardrun.launcher.hardware.libraries import find_libraries
 from shardrun.launcher.hardware.profile import Hardware, name_of
 from shardrun.slurm.partitions import ComputeNode, Partition, read_partition, satisfies
-from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.memory.device import Device, Host, card_of, cards, cards_like, with_speed
-from shardrun.trainer.memory.host import cpu_device
+from shardrun.trainer.planning.device import Device, Host, card_of, cards, cards_like, with_speed
+from shardrun.trainer.planning.host import cpu_device
+from shardrun.trainer.util.errors import UserError
 
 # Some sites keep a part of a node's memory for the system without telling Slurm's users how much.
 _ASKABLE_MEMORY = 0.95

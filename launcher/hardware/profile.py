@@ -7,11 +7,11 @@ from typing import Annotated
 
 from pydantic import Field, ValidationError
 
-from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.text_table import format_table
-from shardrun.trainer.config.units import format_size
-from shardrun.trainer.config.yaml_text import read_mapping
-from shardrun.trainer.memory.device import Device, Host, Profile
+from shardrun.trainer.planning.device import Device, Host, Profile
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.text_table import format_table
+from shardrun.trainer.util.units import format_size
+from shardrun.trainer.util.yaml_text import read_mapping
 
 Speed = Annotated[float, Field(gt=0)]
 

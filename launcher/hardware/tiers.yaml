@@ -1,4 +1,4 @@
-# Hugging Face's hardware tiers. The cards are in trainer/memory/cards.yaml, and so is the scale of the cost rank.
+# Hugging Face's hardware tiers. The cards are in trainer/planning/cards.yaml, and so is the scale of the cost rank.
 cpu-basic: {cores: 2, host_gb: 16, cost: 0.02}
 cpu-upgrade: {cores: 8, host_gb: 32, cost: 0.08}
 t4-small: {card: t4, count: 1, cores: 4, host_gb: 15, cost: 1}

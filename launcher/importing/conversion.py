@@ -7,11 +7,11 @@ from typing import Any
 
 from shardrun.launcher.importing import axolotl, llamafactory, objectives, trl
 from shardrun.launcher.importing.translation import Translation
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import load_job
-from shardrun.trainer.config.yaml_text import dump_yaml, read_mapping
 from shardrun.trainer.run.files import write_text
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.yaml_text import dump_yaml, read_mapping
 
 _TOOLS = {"axolotl": axolotl, "LLaMA-Factory": llamafactory, "TRL": trl}
 _LLAMAFACTORY_KEYS = ("stage", "finetuning_type", "template", "cutoff_len", "dataset")

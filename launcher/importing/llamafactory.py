@@ -6,11 +6,11 @@ from typing import Any
 from shardrun.launcher.importing import adapters, objectives
 from shardrun.launcher.importing import trainer_arguments as shared
 from shardrun.launcher.importing.translation import Translation, listed
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Model
 from shardrun.trainer.config.model_files import find_model
-from shardrun.trainer.config.yaml_text import read_mapping
 from shardrun.trainer.run.files import read_json
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.yaml_text import read_mapping
 
 _CATALOGUE = "dataset_info.json"
 

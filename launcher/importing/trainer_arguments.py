@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from shardrun.launcher.importing.translation import Translation, listed
-from shardrun.trainer.config.yaml_text import parse_yaml
+from shardrun.trainer.util.yaml_text import parse_yaml
 
 ASSUMED_EXAMPLE_TOKENS = 512
 

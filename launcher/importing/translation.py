@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import set_dotted
+from shardrun.trainer.util.errors import UserError
 
 NO_EQUAL = "shardrun has no such setting"
 

@@ -9,7 +9,7 @@ from shardrun.launcher.importing import trainer_arguments as shared
 from shardrun.launcher.importing.translation import Translation, listed
 from shardrun.launcher.importing.trl_trainers import LEARNING_RATES, trainer_of, translate_objective
 from shardrun.trainer.config.data import Source
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 
 _COMPLETION_COLUMNS = {"prompt", "completion"}
 

@@ -8,14 +8,14 @@ from shardrun.launcher.hardware.catalogue import catalogue
 from shardrun.launcher.hardware.profile import Hardware
 from shardrun.launcher.planning.display import duration_of
 from shardrun.launcher.planning.search import fits_on, make_plan, pinned_memory_keys, plan_on_all
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job, Train
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.config.traits import OPTIMIZERS
-from shardrun.trainer.config.units import format_size
-from shardrun.trainer.memory.lengths import example_lengths
-from shardrun.trainer.memory.shape import ModelShape
-from shardrun.trainer.memory.workload import Workload
+from shardrun.trainer.planning.lengths import example_lengths
+from shardrun.trainer.planning.memory.shape import ModelShape
+from shardrun.trainer.planning.workload import Workload
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.units import format_size
 
 Changes = dict[str, Any]
 

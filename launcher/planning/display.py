@@ -1,9 +1,9 @@
 """Formatting a plan for the terminal."""
 
 from shardrun.trainer.config.plan import Memory, Plan
-from shardrun.trainer.config.text_table import format_table
-from shardrun.trainer.config.units import format_duration, format_size
-from shardrun.trainer.memory.search import HEADROOM
+from shardrun.trainer.planning.search import HEADROOM
+from shardrun.trainer.util.text_table import format_table
+from shardrun.trainer.util.units import format_duration, format_size
 
 _BAR_WIDTH = 50
 _MARKS = {"weights": "W", "gradients": "G", "optimizer": "O", "activations": "A", "overhead": "+"}

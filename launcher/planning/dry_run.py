@@ -1,15 +1,15 @@
 """`shardrun plan`: planning a job that may have no data yet."""
 
 from shardrun.launcher.hardware.profile import Hardware
-from shardrun.trainer.checkpoint.starting_model import starting_files
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import JobSource, Overrides, load_job
 from shardrun.trainer.config.model_files import ModelFiles, tokenizer_files
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.memory.lengths import assumed_sequences
+from shardrun.trainer.planning.lengths import assumed_sequences
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.tasks import model_spec, prepare_job, settle
+from shardrun.trainer.tasks.starting_model import starting_files
+from shardrun.trainer.util.errors import UserError
 
 NO_DATA = "/replace/with/your/data"
 """The placeholder for `data.train` in a job that is planned without data."""

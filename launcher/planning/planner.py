@@ -10,16 +10,16 @@ from shardrun.launcher.planning.advice import advise
 from shardrun.launcher.planning.display import brief_plan, full_plan, refusal
 from shardrun.launcher.planning.search import make_plan
 from shardrun.launcher.planning.user_configs import pins_from_deepspeed_config
-from shardrun.trainer.checkpoint.serving import merge_notice
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job, Lora
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.data.examples import DataFacts
-from shardrun.trainer.memory.measuring import measure_model
-from shardrun.trainer.memory.workload import Workload
+from shardrun.trainer.export.serving import merge_notice
 from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.planning.memory.measuring import measure_model
+from shardrun.trainer.planning.workload import Workload
 from shardrun.trainer.run.fallback import with_fallback
 from shardrun.trainer.tasks.second_model import find_second_model
+from shardrun.trainer.util.errors import UserError
 
 
 def workload_of(job: Job, spec: ModelSpec, facts: DataFacts | None) -> Workload:

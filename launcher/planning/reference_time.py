@@ -1,7 +1,7 @@
 """The time that a reference model, and any other pass without gradients, adds to a run."""
 
 from shardrun.trainer.batching.sampler import steps_per_epoch
-from shardrun.trainer.memory.workload import Workload
+from shardrun.trainer.planning.workload import Workload
 
 # A forward pass is half of a step with LoRA, and a third of one that trains every weight.
 _FORWARD_SHARE = {True: 1 / 2, False: 1 / 3}

@@ -6,17 +6,17 @@ from typing import get_args
 
 from shardrun.launcher.hardware.profile import Hardware
 from shardrun.launcher.planning.reference_time import steps_worth
-from shardrun.trainer.config.errors import UserError, install_command
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.packages import STATE_KERNELS
 from shardrun.trainer.config.plan import Layout, Plan
 from shardrun.trainer.config.traits import BACKENDS, LAYOUTS, BackendName, Offload
-from shardrun.trainer.config.units import format_size
-from shardrun.trainer.memory.choices import PINNED, layout_problem
-from shardrun.trainer.memory.device import Device
-from shardrun.trainer.memory.search import fullness
-from shardrun.trainer.memory.step_time import guess_links
-from shardrun.trainer.memory.workload import Node, Workload, plan_layout
+from shardrun.trainer.planning.choices import PINNED, layout_problem
+from shardrun.trainer.planning.device import Device
+from shardrun.trainer.planning.search import fullness
+from shardrun.trainer.planning.step_time import guess_links
+from shardrun.trainer.planning.workload import Node, Workload, plan_layout
+from shardrun.trainer.util.errors import UserError, install_command
+from shardrun.trainer.util.packages import STATE_KERNELS
+from shardrun.trainer.util.units import format_size
 
 # The layouts by rising communication. A later one must be clearly faster to win, because the times are rough.
 # Once the optimizer is on the host, the gradients go there anyway, so leaving them unsharded gains nothing.

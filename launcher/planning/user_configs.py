@@ -4,7 +4,7 @@ from pathlib import Path
 
 from shardrun.trainer.config.deepspeed_file import check_agreement, decided_by, pinned
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.yaml_text import read_mapping
+from shardrun.trainer.util.yaml_text import read_mapping
 
 
 def pins_from_deepspeed_config(job: Job) -> Job:

@@ -15,12 +15,10 @@ from shardrun.launcher.results.models import Checkpoint
 from shardrun.launcher.runs.job_inputs import check_inputs_are_spared
 from shardrun.launcher.runs.preflight import check_can_be_pushed
 from shardrun.trainer.checkpoint.folder import DamagedCheckpoint, saved_steps
-from shardrun.trainer.checkpoint.hub import PushError, check_push, push, warn_of_quota
 from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_same_job
-from shardrun.trainer.checkpoint.sharing import read_lineage, shareable
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job, Precision
-from shardrun.trainer.config.text_table import visible
+from shardrun.trainer.export.hub import PushError, check_push, push, warn_of_quota
+from shardrun.trainer.export.sharing import read_lineage, shareable
 from shardrun.trainer.run.checksums import file_checksum
 from shardrun.trainer.run.disk import writing_to
 from shardrun.trainer.run.files import read_json, write_json
@@ -28,6 +26,8 @@ from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import README, RECORD_FILE, read_record, replacing_recorded
 from shardrun.trainer.run.progress import activity
 from shardrun.trainer.run.unrecorded import EXPORT_MARK
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.text_table import visible
 
 if TYPE_CHECKING:
     from shardrun.launcher.results.gguf.exporting import GgufExport
@@ -111,7 +111,7 @@ def _copy_final(run: RunFolder, folder: Path) -> None:
 
 def _convert_final(run: RunFolder, job: Job, precision: str | None, folder: Path) -> None:
     """Write `final/` as a full model, merged if it is an adapter."""
-    from shardrun.trainer.checkpoint.export import Export
+    from shardrun.trainer.export.exporter import Export
     from shardrun.trainer.tasks import model_spec, with_labels
 
     with models.job_for_result(run, job, None, base=False) as loaded:

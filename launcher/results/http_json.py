@@ -7,7 +7,7 @@ import urllib.request
 from typing import Any
 from urllib.parse import urlsplit
 
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 
 _TIMEOUT_SECONDS = 600
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

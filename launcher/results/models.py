@@ -15,18 +15,18 @@ from shardrun.trainer.checkpoint.base_model import fingerprint, without_adapter
 from shardrun.trainer.checkpoint.folder import CheckpointState
 from shardrun.trainer.checkpoint.integrity import newest_sound, verify
 from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_same_job
-from shardrun.trainer.checkpoint.sharing import LINEAGE_FILE
-from shardrun.trainer.checkpoint.starting_model import starting_files
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.auto_keys import as_begun
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import Overrides, load_job
 from shardrun.trainer.config.model_files import ModelFiles, class_names, find_model, held_base
-from shardrun.trainer.config.open_keys import as_begun
+from shardrun.trainer.export.sharing import LINEAGE_FILE
 from shardrun.trainer.run.cache import remembered_checksum
 from shardrun.trainer.run.disk import writing_to
 from shardrun.trainer.run.files import damaged_file, read_json
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import RECORD_FILE, Record, read_record
+from shardrun.trainer.tasks.starting_model import starting_files
+from shardrun.trainer.util.errors import UserError
 
 if TYPE_CHECKING:
     from shardrun.trainer.model.spec import ModelSpec
@@ -149,7 +149,7 @@ def export_to(
     precision: str | None = None,
 ) -> None:  # fmt: skip
     """Export a checkpoint to an empty folder, after checking that it belongs to this job."""
-    from shardrun.trainer.checkpoint.export import Export
+    from shardrun.trainer.export.exporter import Export
 
     state = checkpoint.state
     check_same_job(checkpoint.folder, state, job)

@@ -12,11 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from shardrun.trainer.config.data import Source
-from shardrun.trainer.config.decoding import print_once, read_text
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.text_table import visible
-from shardrun.trainer.data.causal_encoder import CausalEncoder
+from shardrun.trainer.data.causal.encoder import CausalEncoder
 from shardrun.trainer.data.chat.tools import Tool, read_tools
 from shardrun.trainer.data.columns import Columns, given_columns, ignored_fields
 from shardrun.trainer.data.field_paths import without_fields
@@ -29,6 +26,9 @@ from shardrun.trainer.distributed.seeding import seed_for
 from shardrun.trainer.engine.inference import load_runner
 from shardrun.trainer.evaluation.generation import GenerationRequest, generate, generate_batch
 from shardrun.trainer.tasks import load_task, model_spec, row_encoder, with_labels
+from shardrun.trainer.util.decoding import print_once, read_text
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.text_table import visible
 
 Answer = dict[str, Any]
 

@@ -15,7 +15,6 @@ from shardrun.launcher.results.models import TEMPORARY_REMEDY
 from shardrun.launcher.results.subjects import Subject, open_subject
 from shardrun.launcher.runs.generated_files import accelerate_program, write_accelerate_file
 from shardrun.launcher.runs.job_inputs import check_inputs_are_spared
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import Overrides, load_job, parsed_overrides
 from shardrun.trainer.config.traits import BACKENDS
@@ -27,6 +26,7 @@ from shardrun.trainer.run.files import read_json, write_json
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import RECORD_FILE, Record, read_record, replacing_recorded
 from shardrun.trainer.run.progress import activity
+from shardrun.trainer.util.errors import UserError
 
 _PREDICTIONS = "predictions.jsonl"
 _SAMPLE_KEY = "data.max_samples"

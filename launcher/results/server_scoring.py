@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shardrun.launcher.results.http_json import ServerError, request_json
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.text_table import visible
 from shardrun.trainer.data.chat.call_format import MalformedCall, call_format, write_calls
 from shardrun.trainer.data.chat.findings import Findings
 from shardrun.trainer.data.chat.tools import read_calls
@@ -26,6 +24,8 @@ from shardrun.trainer.evaluation.predictor import TextGenerator
 from shardrun.trainer.run.files import to_json
 from shardrun.trainer.run.progress import activity, report
 from shardrun.trainer.tasks import load_task, model_spec
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.text_table import visible
 
 KEY_VARIABLE = "SHARDRUN_SERVER_KEY"
 _AT_ONCE = 4

@@ -10,7 +10,6 @@ from typing import Any
 from shardrun.launcher.results import models
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
 from shardrun.trainer.config.data import Data
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job, Model
 from shardrun.trainer.config.job_file import Overrides, load_job
 from shardrun.trainer.config.model_files import ModelFiles, class_names, find_model
@@ -18,6 +17,7 @@ from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import RECORD_FILE, read_record
 from shardrun.trainer.run.unrecorded import EXPORT_MARK
+from shardrun.trainer.util.errors import UserError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _NO_DATA = "/no/training/data"

@@ -10,9 +10,9 @@ from shardrun.ds_configs import preset
 from shardrun.trainer.config.deepspeed_file import completed_config
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Layout, Plan
-from shardrun.trainer.config.yaml_text import dump_yaml, read_mapping
 from shardrun.trainer.run.files import write_text
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.yaml_text import dump_yaml, read_mapping
 
 _LOOPBACK = "127.0.0.1"
 _MULTI_NODE_PORT = 29500

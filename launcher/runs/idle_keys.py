@@ -9,11 +9,11 @@ from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.identity import learning_keys
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 
 Idle = Iterator[tuple[str, str]]
 """Dotted keys that would have no effect, each with the reason."""

@@ -4,10 +4,10 @@ import glob
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.outputs import without_outputs
+from shardrun.trainer.util.errors import UserError
 
 
 def _model_files(name: str) -> Iterator[Path]:

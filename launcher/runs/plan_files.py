@@ -9,11 +9,11 @@ from shardrun.launcher.planning.dry_run import NO_DATA
 from shardrun.launcher.runs.generated_files import launch_command, write_run_files
 from shardrun.launcher.runs.preflight import check_output
 from shardrun.launcher.runs.status import current_status
-from shardrun.trainer.config.errors import UserError, install_command
 from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError, install_command
 
 
 def check_folder(run: RunFolder, job: Job) -> None:

@@ -17,8 +17,7 @@ from shardrun.launcher.runs.restarting import files_of_run
 from shardrun.launcher.runs.starting_point import home_of
 from shardrun.trainer.checkpoint import folder as checkpoints
 from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_resume, check_same_job
-from shardrun.trainer.checkpoint.starting_model import is_fresh, named_files, own_files
-from shardrun.trainer.config.errors import UserError, missing_extra
+from shardrun.trainer.config.auto_keys import as_begun
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import (
     ADAPTER_WEIGHTS,
@@ -27,23 +26,24 @@ from shardrun.trainer.config.model_files import (
     is_held_by_a_run,
     trained_with,
 )
-from shardrun.trainer.config.open_keys import as_begun
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.config.second_model import with_second_model_pinned
 from shardrun.trainer.config.traits import BACKENDS
-from shardrun.trainer.config.units import format_size
-from shardrun.trainer.config.user_code import load_objective_function
 from shardrun.trainer.evaluation.timing import check_best
-from shardrun.trainer.memory.saving import checkpoint_bytes
+from shardrun.trainer.planning.memory.saving import checkpoint_bytes
 from shardrun.trainer.run.cache import remembered_checksum
 from shardrun.trainer.run.disk import free_bytes, writing_to
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import Notify, print_note
+from shardrun.trainer.tasks.starting_model import is_fresh, named_files, own_files
+from shardrun.trainer.util.errors import UserError, missing_extra
+from shardrun.trainer.util.units import format_size
+from shardrun.trainer.util.user_code import load_objective_function
 
 if TYPE_CHECKING:
     from shardrun.trainer.data.examples import DataFacts, PreparedData
-    from shardrun.trainer.memory.workload import Workload
     from shardrun.trainer.model.spec import ModelSpec
+    from shardrun.trainer.planning.workload import Workload
 
 OUTPUT_REMEDY = "Free some space, or set `output` to a folder that can be written to."
 
@@ -166,7 +166,7 @@ def preflight(
         check_hooks(job)
     quota = None
     if job.export.hub and ask_hub:
-        from shardrun.trainer.checkpoint.hub import check_push
+        from shardrun.trainer.export.hub import check_push
 
         quota = check_push(job.export.hub, job.export.private)
     asked_revision = job.model.revision
@@ -179,8 +179,8 @@ def preflight(
 
     from shardrun.trainer.batching.facts import data_facts
     from shardrun.trainer.batching.sampler import total_steps
-    from shardrun.trainer.data.class_weights import class_weights
-    from shardrun.trainer.model.continued_adapter import check_new_tokens
+    from shardrun.trainer.data.labels.class_weights import class_weights
+    from shardrun.trainer.model.adapters.continued import check_new_tokens
     from shardrun.trainer.tasks import model_spec, prepare_job, score_names, settle
     from shardrun.trainer.tasks.identity import identify
     from shardrun.trainer.tasks.second_model import adapter_to_merge, check_second_model, find_second_model
@@ -209,8 +209,8 @@ def preflight(
         check_resume(resume_from, state, identity, data, total_steps(job, facts.examples_per_epoch))
         _note_changed_parent(job, spec, notify)
 
-    from shardrun.trainer.checkpoint.export import rehearse_export
-    from shardrun.trainer.checkpoint.merging import check_can_merge
+    from shardrun.trainer.export.exporter import rehearse_export
+    from shardrun.trainer.export.merging import check_can_merge
     from shardrun.trainer.model.skeleton import build_skeleton
 
     if spec.files.to_merge:
@@ -234,7 +234,7 @@ def _export_bytes(job: Job, plan: Plan) -> int:
 def check_quota(checked: CheckedJob, plan: Plan) -> None:
     """Warn, before the training and not after it, if the export will be too large for the Hub's private quota."""
     if checked.private_quota and checked.job.export.private:
-        from shardrun.trainer.checkpoint.hub import warn_of_quota
+        from shardrun.trainer.export.hub import warn_of_quota
 
         warn_of_quota(_export_bytes(checked.job, plan), checked.private_quota)
 
@@ -265,8 +265,8 @@ def check_disk(job: Job, plan: Plan) -> None:
 
 def fetch_model(checked: CheckedJob, plan: Plan) -> None:
     """Download the weights, if there is room for them, so that the ranks do not each do it."""
-    from shardrun.trainer.checkpoint.serving import merge_notice
     from shardrun.trainer.config.model_files import fetch_weights, has_weights
+    from shardrun.trainer.export.serving import merge_notice
     from shardrun.trainer.tasks.second_model import find_second_model
 
     files = checked.spec.files

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from shardrun.trainer.checkpoint import retention
 from shardrun.trainer.checkpoint.folder import files_by_name, step_folders
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run import ownership
 from shardrun.trainer.run.events import read_log
 from shardrun.trainer.run.folder import RECORDED_FILES, RunFolder
+from shardrun.trainer.util.errors import UserError
 
 # Files that ranks and libraries keep appending to, so that only their names can tell them.
 _LOG = re.compile(

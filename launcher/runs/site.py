@@ -5,9 +5,9 @@ import sys
 from shardrun.launcher.hardware.detection import detect_hardware
 from shardrun.launcher.hardware.profile import Hardware
 from shardrun.launcher.runs.generated_files import launch_command
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 
 
 class Site:

@@ -7,11 +7,11 @@ from pathlib import Path
 from shardrun.trainer.checkpoint import folder as checkpoints
 from shardrun.trainer.checkpoint import retention
 from shardrun.trainer.checkpoint.integrity import verify
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run import ownership
 from shardrun.trainer.run.events import read_log
 from shardrun.trainer.run.files import discard, draft_path, link_or_copy, replacing
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 
 
 def checkpoint_to_resume(run: RunFolder, restart: bool, start: Path | None) -> Path | None:

@@ -6,11 +6,11 @@ import time
 from typing import Any
 
 from shardrun.launcher.runs.submitted import slurm_log, stop_job, with_slurm_state
-from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.text_table import visible
-from shardrun.trainer.config.units import format_duration, format_size
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.locks import is_locked
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.text_table import visible
+from shardrun.trainer.util.units import format_duration, format_size
 
 Status = dict[str, Any]
 

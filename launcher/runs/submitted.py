@@ -6,8 +6,8 @@ from typing import Any
 
 from shardrun.slurm.commands import SlurmError
 from shardrun.slurm.jobs import JobState, cancel_job, job_state
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 
 _LOG_LINES_SHOWN = 10
 

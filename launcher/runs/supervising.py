@@ -17,7 +17,6 @@ import psutil
 
 from shardrun.trainer.config.launch_environment import LAUNCHER_PID
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.config.text_table import visible
 from shardrun.trainer.run.disk import write_problem
 from shardrun.trainer.run.failure import (
     Failure,
@@ -28,6 +27,7 @@ from shardrun.trainer.run.failure import (
     unwritable,
 )
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.text_table import visible
 
 _POLL_SECONDS = 0.2
 _SECONDS_TO_LEAVE = 5

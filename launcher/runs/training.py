@@ -28,11 +28,8 @@ from shardrun.launcher.runs.preflight import (
 from shardrun.launcher.runs.site import Site
 from shardrun.launcher.runs.starting_point import checkpoint_to_resume, start_from
 from shardrun.launcher.runs.supervising import supervise
-from shardrun.trainer.config.errors import Exit, UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.config.text_table import visible
-from shardrun.trainer.config.units import parse_duration
 from shardrun.trainer.run.disk import writing_to
 from shardrun.trainer.run.failure import Failure
 from shardrun.trainer.run.fallback import remember_fallback
@@ -40,6 +37,9 @@ from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import Notify, print_note
 from shardrun.trainer.run.progress import activity
 from shardrun.trainer.run.stopping import StopRequest, stop_arguments
+from shardrun.trainer.util.errors import Exit, UserError
+from shardrun.trainer.util.text_table import visible
+from shardrun.trainer.util.units import parse_duration
 
 if TYPE_CHECKING:
     from shardrun.launcher.hardware.profile import Hardware

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from shardrun.launcher.sweeps.folder import SweepFolder
 from shardrun.launcher.sweeps.on_slurm import advance
-from shardrun.trainer.config.errors import Exit, UserError
-from shardrun.trainer.config.library_defaults import set_up_command
+from shardrun.trainer.util.errors import Exit, UserError
+from shardrun.trainer.util.library_defaults import set_up_command
 
 
 def main(folder: str) -> int:

@@ -7,10 +7,10 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 
 from shardrun.launcher.sweeps.grid import run_name
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.file_lock import FileLock
 from shardrun.trainer.run.files import damaged_file, read_json, write_json
 from shardrun.trainer.run.folder import SWEEP_FILE, RunFolder
+from shardrun.trainer.util.errors import UserError
 
 FORMAT_VERSION = 1
 

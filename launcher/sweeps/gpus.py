@@ -8,10 +8,10 @@ from shardrun.launcher.hardware.nvidia import read_driver, visible_gpus
 from shardrun.launcher.hardware.profile import Hardware, name_of
 from shardrun.launcher.runs.preflight import CheckedJob
 from shardrun.launcher.runs.site import Site
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.memory.device import Device, Host
+from shardrun.trainer.planning.device import Device, Host
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 
 
 @dataclass(frozen=True)

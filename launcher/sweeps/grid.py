@@ -10,7 +10,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.identity import job_fingerprint
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import (
@@ -22,8 +21,9 @@ from shardrun.trainer.config.job_file import (
     load_job,
     parsed_overrides,
 )
-from shardrun.trainer.config.yaml_text import parse_yaml
 from shardrun.trainer.run.cache import digest
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.yaml_text import parse_yaml
 
 MOST_RUNS = 1000
 _NOT_SWEPT = ("output", "name", "eval.best", "eval.greater_is_better")

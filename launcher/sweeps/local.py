@@ -21,12 +21,12 @@ from shardrun.launcher.sweeps.folder import SweepFolder
 from shardrun.launcher.sweeps.gpus import GpuPool
 from shardrun.launcher.sweeps.grid import MOST_RUNS, Grid, run_name
 from shardrun.launcher.sweeps.rounds import END, Round, next_round, read_standing, step_at, why_short
-from shardrun.trainer.config.errors import Exit, UserError
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.run.failure import Failure, report_failure
 from shardrun.trainer.run.ownership import Notify
 from shardrun.trainer.run.progress import activity, report
 from shardrun.trainer.run.stopping import stop_arguments
+from shardrun.trainer.util.errors import Exit, UserError
 
 _POLL_SECONDS = 0.2
 

@@ -10,7 +10,7 @@ from shardrun.launcher.sweeps.grid import as_text, as_words, run_name
 from shardrun.launcher.sweeps.rounds import END, Standing, choose_round, ranked, read_standings
 from shardrun.slurm.commands import SlurmError
 from shardrun.slurm.jobs import cancel_job, job_state
-from shardrun.trainer.config.text_table import format_table, visible
+from shardrun.trainer.util.text_table import format_table, visible
 
 _POLL_SECONDS = 0.5
 _SLURM_POLL_SECONDS = 2

@@ -24,17 +24,17 @@ from shardrun.launcher.sweeps.status import sweep_status
 from shardrun.slurm.allocation import current_allocation
 from shardrun.trainer.checkpoint.base_model import fingerprint
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
-from shardrun.trainer.checkpoint.starting_model import is_fresh
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import fetch_weights
-from shardrun.trainer.config.text_table import visible
 from shardrun.trainer.evaluation.timing import is_greater_better
 from shardrun.trainer.run.disk import writing_to
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import RECORD_FILE, Notify, Record, print_note, read_record
 from shardrun.trainer.run.progress import activity, counted
+from shardrun.trainer.tasks.starting_model import is_fresh
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.text_table import visible
 
 # Long enough for the ranks of a killed sweep to notice and leave.
 _PATIENCE_SECONDS = 10

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from shardrun.trainer.config.plan import Layout
-from shardrun.trainer.memory.estimate import outside_allocator_bytes
+from shardrun.trainer.planning.memory.estimate import outside_allocator_bytes
 
 from .stage import Stage, require
 from .training import LONG, ONE_DEVICE, describe_plan, inputs_for, train

@@ -59,7 +59,7 @@ def _time_rival(stage: Stage, quantization: str, library: str) -> Timing:
     def run(checkpointing: bool) -> dict[str, Any]:
         settings = {"per_device_train_batch_size": 1, "gradient_checkpointing": checkpointing}
         settings |= {"use_liger_kernel": liger, "learning_rate": 2e-4}
-        command = [sys.executable, SCRIPTS / "benchmark_rival.py", json.dumps(spec | {"settings": settings})]
+        command = [sys.executable, SCRIPTS / "benchmarks/rival.py", json.dumps(spec | {"settings": settings})]
         return json.loads(stage.run(command, first_gpu_only())[-1])
 
     notes = ["without Liger, which needs a GPU"] * (library == "trl" and not liger)

@@ -11,9 +11,9 @@ from shardrun.launcher.cluster.requeueing import PlannedFor, RequeueRecord
 from shardrun.launcher.cluster.warning import keep_time
 from shardrun.launcher.hardware import detect_hardware
 from shardrun.slurm.script import ScriptAction
-from shardrun.trainer.config.errors import Exit
 from shardrun.trainer.run.failure import Failure, report_failure
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import Exit
 from support.runs import tiny_job
 from support.tiny import write_chats
 

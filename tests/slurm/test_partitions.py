@@ -8,10 +8,10 @@ from shardrun.launcher.hardware import load_hardware
 from shardrun.slurm.allocation import current_allocation
 from shardrun.slurm.partitions import Partition, parse_gres, parse_sinfo, without_reserved
 from shardrun.slurm.quantities import format_time, parse_time
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 from support.gpus import fake_torch
-from support.workloads import facts_of, job_with, workload
+from support.models.workloads import facts_of, job_with, workload
 
 HOUR = 3600
 

@@ -6,11 +6,11 @@ import pytest
 from shardrun.launcher.cluster.batch_script import with_plain_options
 from shardrun.launcher.cluster.requeueing import RequeueRecord, write_record
 from shardrun.slurm.script import BatchScript, log_pattern, refuse_secrets, render
-from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.secrets import HIDDEN, without_secrets
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.secrets import HIDDEN, without_secrets
+from support.models.workloads import job_with
 from support.runs import BIN
-from support.workloads import job_with
 
 AWKWARD = """/runs/a b"c' %j $(touch ran) `touch ran` #; é!"""
 SCRIPT = BatchScript(

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from shardrun.launcher.cli import app
 from shardrun.launcher.runs import training
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.failure import read_failure
+from shardrun.trainer.util.errors import UserError
 from support.runs import finish, start
 
 

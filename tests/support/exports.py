@@ -2,8 +2,8 @@
 
 import torch
 
-from shardrun.trainer.checkpoint.export import Export
-from shardrun.trainer.model.loading import load_on_host
+from shardrun.trainer.export.exporter import Export
+from shardrun.trainer.model.loading.host import load_on_host
 from shardrun.trainer.tasks import model_spec
 from support.runs import tiny_job
 

@@ -4,9 +4,9 @@ import psutil
 import torch
 
 from shardrun.trainer.distributed.ranks import Ranks
-from shardrun.trainer.memory.watch import MemoryWatch, release_memory
-from shardrun.trainer.model.loading import load_on_host
-from shardrun.trainer.model.placement import Placement
+from shardrun.trainer.model.loading.host import load_on_host
+from shardrun.trainer.model.loading.placement import Placement
+from shardrun.trainer.planning.memory.watch import MemoryWatch, release_memory
 from shardrun.trainer.tasks import model_spec
 
 

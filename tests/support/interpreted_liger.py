@@ -17,12 +17,12 @@ from triton.runtime import interpreter
 
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.engine.rank import run_rank
-from shardrun.trainer.model.forward import liger
-from shardrun.trainer.model.forward.head import LogitRule
-from shardrun.trainer.model.forward.kernel_checks import KernelChecks
+from shardrun.trainer.model.kernels import liger
+from shardrun.trainer.model.kernels.checks import KernelChecks
+from shardrun.trainer.model.kernels.head import LogitRule
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.stopping import StopRequest
-from support.kernels import plan_ligers_kernels
+from support.ranks.kernels import plan_ligers_kernels
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch.nn.functional import softplus
 
-from shardrun.trainer.data.causal_encoder import CausalEncoder
+from shardrun.trainer.data.causal.encoder import CausalEncoder
 from shardrun.trainer.data.examples import IGNORED, Group
 from shardrun.trainer.data.row_encoder import EncodedRow
 from shardrun.trainer.objectives import cross_entropy

@@ -14,9 +14,9 @@ from shardrun.trainer.batching.batcher import Inputs
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.distributed.ranks import Ranks
-from shardrun.trainer.model.expert_load import ExpertLoad
 from shardrun.trainer.model.forward.base import Trained
-from shardrun.trainer.model.placement import DTYPES
+from shardrun.trainer.model.loading.placement import DTYPES
+from shardrun.trainer.model.moe.expert_load import ExpertLoad
 
 T = TypeVar("T")
 

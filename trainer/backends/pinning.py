@@ -6,9 +6,9 @@ for DeepSpeed. Under FSDP2 that would be slow, since it pins each gradient anew 
 
 import logging
 
-from shardrun.trainer.config.library_defaults import pins_exact_sizes
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.memory.search import has_room
+from shardrun.trainer.planning.search import has_room
+from shardrun.trainer.util.library_defaults import pins_exact_sizes
 
 log = logging.getLogger(__name__)
 

@@ -23,12 +23,12 @@ from shardrun.trainer.backends.optimizers import build_optimizer
 from shardrun.trainer.backends.pinning import may_pin
 from shardrun.trainer.backends.shards import FullTensor, Shard
 from shardrun.trainer.config.deepspeed_file import completed_config, launched_config
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.distributed.joining import lengthen_timeouts
 from shardrun.trainer.distributed.ranks import Ranks
-from shardrun.trainer.model.tiling import tiled_modules
+from shardrun.trainer.model.recompute.tiling import tiled_modules
+from shardrun.trainer.util.errors import UserError
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _NO_MODULE = -1

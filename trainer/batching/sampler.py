@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Curriculum, Job
 from shardrun.trainer.data.examples import IGNORED, Example, Split, group_sources
+from shardrun.trainer.util.errors import UserError
 
 _MOST_DRAWS = 500_000_000  # An epoch's order takes 8 bytes for each, on every rank.
 

@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles, weight_files
-from shardrun.trainer.config.user_code import source_checksum
 from shardrun.trainer.run.cache import remembered_checksum
 from shardrun.trainer.run.checksums import checksum, map_files
 from shardrun.trainer.run.files import read_json
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.user_code import source_checksum
 
 if TYPE_CHECKING:
     from shardrun.trainer.distributed.ranks import Ranks

@@ -21,12 +21,12 @@ from shardrun.trainer.checkpoint.run_identity import RunIdentity
 from shardrun.trainer.checkpoint.tensors import SavedTensors
 from shardrun.trainer.config.identity import job_fingerprint
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.units import parse_duration
 from shardrun.trainer.data.examples import PreparedData
-from shardrun.trainer.memory.watch import is_out_of_memory
+from shardrun.trainer.planning.memory.watch import is_out_of_memory
 from shardrun.trainer.run.events import Event, read_log
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.progress import activity
+from shardrun.trainer.util.units import parse_duration
 
 
 class Reporter(Protocol):

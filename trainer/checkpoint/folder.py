@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.run.checksums import is_sealed, sealed
 from shardrun.trainer.run.events import Event
 from shardrun.trainer.run.files import read_json, sync, to_json, write_json
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import Written, is_inside
+from shardrun.trainer.util.errors import UserError
 
 FORMAT_VERSION = 3
 STATE_FILE = "state.json"

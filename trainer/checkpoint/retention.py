@@ -13,11 +13,11 @@ from shardrun.trainer.checkpoint.folder import (
     read_state,
     step_folders,
 )
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run import ownership
 from shardrun.trainer.run.files import discard_drafts, draft_path, sync
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import Notify, Written, print_note
+from shardrun.trainer.util.errors import UserError
 
 ASIDE_FOLDER = r"(superseded|damaged)-\d{8}-\d{6}(-\d+)?"
 """The names of the folders that `move_aside` makes."""

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from shardrun.trainer.checkpoint.base_model import changed_names, describe_change
 from shardrun.trainer.checkpoint.folder import CheckpointState, newest_state
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.config.auto_keys import as_begun
 from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import ModelFiles
-from shardrun.trainer.config.open_keys import as_begun
 from shardrun.trainer.data.corrections import CORRECTIONS, Correction
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import RECORD_FILE, Record, read_record
+from shardrun.trainer.util.errors import UserError
 
 if TYPE_CHECKING:  # It would bring NumPy into the quick commands.
     from shardrun.trainer.data.examples import PreparedData

@@ -16,8 +16,8 @@ from shardrun.trainer.backends.shards import FullTensor
 from shardrun.trainer.checkpoint.folder import CheckpointState, DamagedCheckpoint
 from shardrun.trainer.checkpoint.index import WEIGHTS, read_index
 from shardrun.trainer.checkpoint.rounding import Rounding
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.progress import counted
+from shardrun.trainer.util.errors import UserError
 
 # Files stay mapped between reads, since a file of adapters has a long header, up to about this many bytes of them.
 _MAPPED_BYTES = 2**28

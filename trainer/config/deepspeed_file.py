@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.config.yaml_text import read_mapping
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.yaml_text import read_mapping
 
 Config = dict[str, Any]
 

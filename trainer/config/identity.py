@@ -4,8 +4,8 @@ import hashlib
 import json
 from typing import Any
 
+from shardrun.trainer.config.auto_keys import OPEN_KEYS, is_open
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.open_keys import OPEN_KEYS, is_open
 
 EXECUTION_ONLY = (
     # Where and how the job runs.

@@ -13,11 +13,11 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from shardrun.trainer.config.data import Role
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.identity import job_fingerprint
 from shardrun.trainer.config.job import Job, set_dotted
 from shardrun.trainer.config.other_names import OUR_KEYS
-from shardrun.trainer.config.yaml_text import check_size, parse_yaml, read_mapping
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.yaml_text import check_size, parse_yaml, read_mapping
 
 JobSource = str | Path | Mapping[str, Any] | None
 Overrides = Sequence[str] | Mapping[str, Any]

@@ -12,8 +12,8 @@ from pydantic import (
     WrapValidator,
 )
 
-from shardrun.trainer.config.units import parse_duration, parse_size
-from shardrun.trainer.config.yaml_text import as_written
+from shardrun.trainer.util.units import parse_duration, parse_size
+from shardrun.trainer.util.yaml_text import as_written
 
 
 def expect(description: str) -> WrapValidator:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardrun.trainer.config.deepspeed_file import check_agreement, decided_by, launched_config, pinned
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Layout
+from shardrun.trainer.util.errors import UserError
 
 LAUNCHER_PID = "SHARDRUN_LAUNCHER_PID"
 """The environment variable that holds the launcher's `host:pid`, so that the ranks can notice its death."""

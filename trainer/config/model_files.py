@@ -11,8 +11,8 @@ from typing import Any
 from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job, Model
+from shardrun.trainer.util.errors import UserError
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

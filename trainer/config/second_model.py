@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job, Lora, Model
 from shardrun.trainer.config.model_files import find_model
 from shardrun.trainer.config.objective import ObjectiveSettings
+from shardrun.trainer.util.errors import UserError
 
 
 def second_model_settings(job: Job) -> Model:

@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from shardrun.trainer.config.data import Data
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.readers.rows import column_key, listing
+from shardrun.trainer.util.errors import UserError
 
 _TAG = re.compile(r"([a-z]{2}_[A-Z]{2}|[a-z]{3}_[A-Z][a-z]{3})|__([a-z]{2,3})__")
 

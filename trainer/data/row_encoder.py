@@ -8,7 +8,6 @@ from itertools import chain
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from shardrun.trainer.config.data import Source
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.columns import Columns, source_reading
 from shardrun.trainer.data.examples import Example, Group, Split
@@ -16,6 +15,7 @@ from shardrun.trainer.data.fields import Assumption, RowFields, column_uses
 from shardrun.trainer.data.readers.rows import PlainText, Reading
 from shardrun.trainer.data.row_sizes import characters, check_sizes
 from shardrun.trainer.data.tokenizer import Tokenizer
+from shardrun.trainer.util.errors import UserError
 
 ENCODER_VERSION = 4
 """Part of every cache key. Raise it with any change to the examples that a file gives, and add to `corrections`."""

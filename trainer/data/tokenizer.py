@@ -10,8 +10,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from shardrun.trainer.config.decoding import read_text
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job, Model
 from shardrun.trainer.config.model_files import ModelFiles, find_model, tokenizer_files
 from shardrun.trainer.data.chat.messages import Message
@@ -20,6 +18,8 @@ from shardrun.trainer.data.chat.typed_tokens import MARK, TypedTokens
 from shardrun.trainer.data.languages import set_languages
 from shardrun.trainer.run.cache import digest, file_digest
 from shardrun.trainer.run.files import read_json
+from shardrun.trainer.util.decoding import read_text
+from shardrun.trainer.util.errors import UserError
 
 # The special tokens in a template from a file, which comes with no tokenizer to list them.
 CONTROL_TOKEN = re.compile("<\\|\\w+\\|>|<\uff5c[^\uff5c<>]+\uff5c>|<(?:start|end)_of_turn>")

@@ -18,9 +18,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.distributed.device_check import FoundDevice, first_problem
 from shardrun.trainer.distributed.network import interface_to, is_loopback, resolved
+from shardrun.trainer.util.errors import UserError
 
 COLLECTIVE_TIMEOUT = timedelta(days=1)
 _PARTING_TIMEOUT = timedelta(seconds=10)

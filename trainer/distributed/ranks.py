@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.plan import DeviceKind
 from shardrun.trainer.distributed.device_check import find_device
 from shardrun.trainer.distributed.joining import COLLECTIVE_TIMEOUT, join_ranks
+from shardrun.trainer.util.errors import UserError
 
 T = TypeVar("T")
 

@@ -16,12 +16,12 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from shardrun.trainer.config.launch_environment import LAUNCHER_PID
-from shardrun.trainer.config.units import format_duration
 from shardrun.trainer.distributed.alarm import Alarm
 from shardrun.trainer.distributed.flight_recorder import unfinished_collective, write_trace
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.run.failure import Failure, has_failed
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.units import format_duration
 
 _POLL_SECONDS = 0.25
 _ANOTHER_FAILED = "Another rank failed."

@@ -7,7 +7,7 @@ import torch
 
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.distributed.ranks import Ranks
-from shardrun.trainer.memory.host import local_host
+from shardrun.trainer.planning.host import local_host
 
 
 def _threads_were_asked_for() -> bool:

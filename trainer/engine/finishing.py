@@ -5,17 +5,17 @@ from dataclasses import dataclass
 import torch
 
 from shardrun.trainer.checkpoint.base_model import fingerprint
-from shardrun.trainer.checkpoint.export import Export
 from shardrun.trainer.checkpoint.folder import CheckpointState, checkpoint_path, read_state
-from shardrun.trainer.checkpoint.hub import PushError, push
 from shardrun.trainer.checkpoint.integrity import verify
 from shardrun.trainer.checkpoint.rounding import Rounding
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
-from shardrun.trainer.checkpoint.sharing import shareable
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.engine.loop import evaluate
 from shardrun.trainer.engine.state import Training, TrainState
 from shardrun.trainer.evaluation.timing import best_of
+from shardrun.trainer.export.exporter import Export
+from shardrun.trainer.export.hub import PushError, push
+from shardrun.trainer.export.sharing import shareable
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.reporting.recorder import Recorder
 from shardrun.trainer.run.files import read_json

@@ -8,24 +8,27 @@ import torch
 from shardrun.trainer.backends import backend_class
 from shardrun.trainer.backends.base import Backend
 from shardrun.trainer.checkpoint.tensors import SavedTensors
-from shardrun.trainer.config.errors import BackendError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.distributed.ranks import Ranks
-from shardrun.trainer.memory.watch import release_memory
-from shardrun.trainer.model.activation_checkpointing import checkpoint_layers, checkpoint_selectively
-from shardrun.trainer.model.activation_offload import ActivationOffload
 from shardrun.trainer.model.dropout import disable_dropout
-from shardrun.trainer.model.forward.kernels import install_kernels
-from shardrun.trainer.model.loading import HostModel, load_on_host, mirror_on_meta, own_attention
-from shardrun.trainer.model.placement import DTYPES, Placement
+from shardrun.trainer.model.kernels.table import install_kernels
+from shardrun.trainer.model.loading.host import HostModel, load_on_host, mirror_on_meta, own_attention
+from shardrun.trainer.model.loading.placement import DTYPES, Placement
+from shardrun.trainer.model.loading.weight_check import WeightCheck
+from shardrun.trainer.model.recompute.activation_checkpointing import (
+    checkpoint_layers,
+    checkpoint_selectively,
+)
+from shardrun.trainer.model.recompute.activation_offload import ActivationOffload
+from shardrun.trainer.model.recompute.tiling import tile_layers
 from shardrun.trainer.model.skeleton import layers_of, prepare_for_text
 from shardrun.trainer.model.spec import ModelSpec
-from shardrun.trainer.model.tiling import tile_layers
-from shardrun.trainer.model.weight_check import WeightCheck
 from shardrun.trainer.objectives import objective_class
 from shardrun.trainer.objectives.base import Objective
+from shardrun.trainer.planning.memory.watch import release_memory
 from shardrun.trainer.tasks import load_task
+from shardrun.trainer.util.errors import BackendError
 
 
 def _host_model(spec: ModelSpec, plan: Plan, ranks: Ranks) -> HostModel:

@@ -9,11 +9,11 @@ from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Layout, Plan
 from shardrun.trainer.data.examples import DataFacts
 from shardrun.trainer.distributed.ranks import Ranks
-from shardrun.trainer.memory.local import local_node
-from shardrun.trainer.memory.measuring import measure_model
-from shardrun.trainer.memory.workload import Workload, plan_layout
-from shardrun.trainer.model.activation_checkpointing import checkpoint_layers
+from shardrun.trainer.model.recompute.activation_checkpointing import checkpoint_layers
 from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.planning.local import local_node
+from shardrun.trainer.planning.memory.measuring import measure_model
+from shardrun.trainer.planning.workload import Workload, plan_layout
 from shardrun.trainer.run.folder import RunFolder
 
 

@@ -14,11 +14,8 @@ from shardrun.trainer.checkpoint import folder as checkpoints
 from shardrun.trainer.checkpoint.draft import SaveError
 from shardrun.trainer.checkpoint.retention import remove_leftovers
 from shardrun.trainer.checkpoint.run_identity import check_same_job
-from shardrun.trainer.config.errors import BackendError, Exit, UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.launch_environment import LAUNCHER_PID
-from shardrun.trainer.config.text_table import visible
-from shardrun.trainer.config.units import parse_duration
 from shardrun.trainer.distributed.device_check import planned_device
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.distributed.watchdog import Watchdog
@@ -26,7 +23,7 @@ from shardrun.trainer.engine.finishing import FinalScores, final_scores, write_f
 from shardrun.trainer.engine.loop import Diverged, train
 from shardrun.trainer.engine.setup import set_up
 from shardrun.trainer.engine.state import RankContext
-from shardrun.trainer.memory.watch import is_out_of_memory, release_memory
+from shardrun.trainer.planning.memory.watch import is_out_of_memory, release_memory
 from shardrun.trainer.reporting.page import write_report
 from shardrun.trainer.reporting.recorder import Recorder
 from shardrun.trainer.run.disk import disk_problem, refused_path
@@ -35,6 +32,9 @@ from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.locks import take_lock
 from shardrun.trainer.run.progress import watching
 from shardrun.trainer.run.stopping import Stopped, StopRequest
+from shardrun.trainer.util.errors import BackendError, Exit, UserError
+from shardrun.trainer.util.text_table import visible
+from shardrun.trainer.util.units import parse_duration
 
 # Nodes can differ by this much in importing the libraries, however short execution.hang_timeout is.
 _LEAST_JOIN_SECONDS = 120

@@ -9,9 +9,9 @@ from shardrun.trainer.backends.base import Backend
 from shardrun.trainer.batching.batcher import MicroBatch
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.memory.watch import is_out_of_memory
-from shardrun.trainer.model.activation_checkpointing import checkpoint_layers
+from shardrun.trainer.model.recompute.activation_checkpointing import checkpoint_layers
 from shardrun.trainer.model.skeleton import layers_of
+from shardrun.trainer.planning.memory.watch import is_out_of_memory
 from shardrun.trainer.reporting.recorder import Recorder
 from shardrun.trainer.run.fallback import remember_fallback, with_fallback
 from shardrun.trainer.run.folder import RunFolder

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
+from shardrun.trainer.batching.facts import data_facts
 from shardrun.trainer.checkpoint import folder as checkpoints
 from shardrun.trainer.checkpoint.folder import CheckpointState, DamagedCheckpoint
 from shardrun.trainer.checkpoint.integrity import newest_sound, verify
 from shardrun.trainer.checkpoint.retention import move_aside
 from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_resume
+from shardrun.trainer.config.auto_keys import as_begun
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.open_keys import as_begun
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.engine.state import RankContext
@@ -60,7 +61,12 @@ def as_resumed(job: Job, ranks: Ranks) -> tuple[Job, RunIdentity | None]:
 
 
 def resumed_state(
-    job: Job, context: RankContext, data: PreparedData, total_steps: int, identity: RunIdentity
+    job: Job,
+    context: RankContext,
+    spec: ModelSpec,
+    data: PreparedData,
+    total_steps: int,
+    identity: RunIdentity,
 ) -> CheckpointState | None:
     """Returns the state to resume from, or None for a run without checkpoints. A collective.
 
@@ -86,6 +92,8 @@ def resumed_state(
         )
     if state.data_fingerprint != data.fingerprint:
         recorder.say("From here on the run trains on the corrected rows.")
+    for correction in corrected_computations(state, job, spec, data_facts(job, data).longest):
+        recorder.say(correction)
     return state
 
 

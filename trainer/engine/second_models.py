@@ -8,8 +8,8 @@ from shardrun.trainer.config.second_model import can_be_sharded
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.engine.loading import load_objective
 from shardrun.trainer.engine.reference_pass import ReferencePass
-from shardrun.trainer.memory.watch import release_memory
 from shardrun.trainer.objectives.base import Objective
+from shardrun.trainer.planning.memory.watch import release_memory
 from shardrun.trainer.tasks.second_model import SecondModel
 
 

@@ -10,13 +10,12 @@ from shardrun.trainer.batching.sampler import Sampler
 from shardrun.trainer.checkpoint.checkpointer import Checkpointer
 from shardrun.trainer.checkpoint.folder import checkpoint_path, saved_events
 from shardrun.trainer.checkpoint.tensors import SavedTensors
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.launch_environment import job_as_launched
 from shardrun.trainer.config.model_files import fetch_weights
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.data.class_weights import class_weights
 from shardrun.trainer.data.examples import PreparedData, read_group
+from shardrun.trainer.data.labels.class_weights import class_weights
 from shardrun.trainer.engine.device_settings import use_cores, use_device
 from shardrun.trainer.engine.loading import load_objective
 from shardrun.trainer.engine.planning import RankPlanner
@@ -27,17 +26,17 @@ from shardrun.trainer.engine.reference_pass import (
     training_batches,
     training_pass,
 )
-from shardrun.trainer.engine.resuming import as_resumed, corrected_computations, resumed_state
+from shardrun.trainer.engine.resuming import as_resumed, resumed_state
 from shardrun.trainer.engine.second_models import load_frozen, run_other_reference
 from shardrun.trainer.engine.starting import keep_starting_model
 from shardrun.trainer.engine.state import RankContext, Training, TrainState
 from shardrun.trainer.engine.trial import try_memory
-from shardrun.trainer.memory.watch import MemoryWatch
-from shardrun.trainer.model.continued_adapter import check_new_tokens
+from shardrun.trainer.model.adapters.continued import check_new_tokens
 from shardrun.trainer.objectives import objective_class
 from shardrun.trainer.objectives.base import Objective
 from shardrun.trainer.objectives.cross_entropy import WeightedCrossEntropy
 from shardrun.trainer.objectives.reference import ReferenceTable
+from shardrun.trainer.planning.memory.watch import MemoryWatch
 from shardrun.trainer.run.cache import note_use
 from shardrun.trainer.run.fallback import with_fallback
 from shardrun.trainer.run.folder import RunFolder
@@ -45,6 +44,7 @@ from shardrun.trainer.run.progress import activity
 from shardrun.trainer.tasks import load_task, model_spec, prepare_job, settle
 from shardrun.trainer.tasks.identity import identify
 from shardrun.trainer.tasks.second_model import check_second_model, find_second_model
+from shardrun.trainer.util.errors import UserError
 
 
 def _reference_pass(
@@ -125,10 +125,7 @@ def set_up(job: Job, context: RankContext, prefetch: bool) -> tuple[Training, Tr
     recorder.status(stage="verifying")
     with activity("Verifying the files"), context.watchdog.paused():
         identity = identify(job, spec, data, second, ranks)
-        resumed = resumed_state(job, context, data, sampler.total_steps, identity)
-    if resumed:
-        for correction in corrected_computations(resumed, job, spec, facts.longest):
-            recorder.say(correction)
+        resumed = resumed_state(job, context, spec, data, sampler.total_steps, identity)
     state = TrainState(resumed.step, resumed.best if job.eval.tracked else None) if resumed else TrainState()
     history = saved_events(checkpoint_path(run, resumed.step), resumed) if resumed and ranks.is_main else []
     recorder.start(

@@ -3,19 +3,19 @@
 from pathlib import Path
 
 from shardrun.trainer.checkpoint.base_model import fingerprint
-from shardrun.trainer.checkpoint.export import Export
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
-from shardrun.trainer.checkpoint.sharing import lineage
-from shardrun.trainer.checkpoint.starting_model import copy_adapter, named_files, own_files
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import ModelFiles
 from shardrun.trainer.distributed.ranks import Ranks
-from shardrun.trainer.model.placement import DTYPES
+from shardrun.trainer.export.exporter import Export
+from shardrun.trainer.export.sharing import lineage
+from shardrun.trainer.model.loading.placement import DTYPES
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import README, RECORD_FILE, Notify, remove_folder, replacing_recorded
 from shardrun.trainer.run.progress import activity
 from shardrun.trainer.run.unrecorded import EXPORT_MARK
 from shardrun.trainer.tasks.second_model import adapter_to_merge
+from shardrun.trainer.tasks.starting_model import copy_adapter, named_files, own_files
 
 
 def _merge(job: Job, files: ModelFiles, folder: Path, notify: Notify) -> None:

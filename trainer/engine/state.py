@@ -13,8 +13,8 @@ from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.distributed.watchdog import Watchdog
 from shardrun.trainer.engine.recovery import Recovery
 from shardrun.trainer.evaluation.predictor import Predictor
-from shardrun.trainer.memory.watch import MemoryWatch
 from shardrun.trainer.objectives.base import Objective
+from shardrun.trainer.planning.memory.watch import MemoryWatch
 from shardrun.trainer.reporting.recorder import Recorder
 from shardrun.trainer.run.stopping import StopRequest
 

@@ -16,8 +16,8 @@ from shardrun.trainer.batching.loader import StepBatch
 from shardrun.trainer.data.examples import Group
 from shardrun.trainer.distributed.seeding import seed_for
 from shardrun.trainer.engine.state import Training
-from shardrun.trainer.memory.watch import release_memory
 from shardrun.trainer.objectives.base import Objective
+from shardrun.trainer.planning.memory.watch import release_memory
 
 _ROWS_NAMED = 5
 

@@ -3,7 +3,7 @@
 from shardrun.trainer.batching.batcher import MicroBatch
 from shardrun.trainer.engine.state import Training
 from shardrun.trainer.engine.step import backpropagate, dummy_step
-from shardrun.trainer.memory.watch import release_memory
+from shardrun.trainer.planning.memory.watch import release_memory
 
 _QUICK_FLOPS = 1e11
 

@@ -9,7 +9,7 @@ from shardrun.trainer.config.job import Hook
 from shardrun.trainer.data.readers.rows import keyed, structured
 from shardrun.trainer.evaluation.metrics import Scored
 from shardrun.trainer.evaluation.sandbox import run_program
-from shardrun.trainer.memory.host import local_host
+from shardrun.trainer.planning.host import local_host
 
 _FENCED = re.compile(
     r"^[ \t]*```(?:python3?|py)?[ \t]*\r?\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE | re.I

@@ -13,9 +13,9 @@ from shardrun.trainer.batching.balancing import GroupCost, balance_across_ranks,
 from shardrun.trainer.config.job import Eval
 from shardrun.trainer.data.scored_chats import ScoredChat
 from shardrun.trainer.evaluation.runner import Runner
-from shardrun.trainer.memory.search import has_room
 from shardrun.trainer.model.forward.rope_lengths import fresh_frequencies, switch_length
 from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.planning.search import has_room
 from shardrun.trainer.run.progress import counted
 
 

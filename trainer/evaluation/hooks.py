@@ -10,16 +10,16 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shardrun.trainer.config.decoding import print_once
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Hook, Job
-from shardrun.trainer.config.packages import require_package
-from shardrun.trainer.config.user_code import load_function
 from shardrun.trainer.data.tokenizer import Tokenizer
 from shardrun.trainer.evaluation import tool_calls
 from shardrun.trainer.evaluation.code_scores import ExecutionAccuracy, PassAtK, sampling_of
 from shardrun.trainer.evaluation.metrics import Metric, Scored
 from shardrun.trainer.evaluation.text_overlap import Bleu, Rouge
+from shardrun.trainer.util.decoding import print_once
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.packages import require_package
+from shardrun.trainer.util.user_code import load_function
 
 log = logging.getLogger(__name__)
 

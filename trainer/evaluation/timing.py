@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 from shardrun.trainer.checkpoint.folder import Best
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Eval, Job
 from shardrun.trainer.evaluation import tool_calls
 from shardrun.trainer.evaluation.text_overlap import ROUGE_NAMES
+from shardrun.trainer.util.errors import UserError
 
 _FEWEST_EVALUATIONS = 4
 

@@ -3,13 +3,13 @@
 import re
 from typing import Any
 
-from shardrun.trainer.model.experts import Experts
-from shardrun.trainer.model.lora_targets import why_no_experts, within_layer
-from shardrun.trainer.model.mixtures import listed_expert_paths, stacked_experts
+from shardrun.trainer.model.adapters.targets import why_no_experts, within_layer
+from shardrun.trainer.model.loading.stored_formats import format_name
+from shardrun.trainer.model.moe.experts import Experts
+from shardrun.trainer.model.moe.layout import listed_expert_paths, stacked_experts
 from shardrun.trainer.model.projections import has_own_product, left_alone
 from shardrun.trainer.model.skeleton import base_of
 from shardrun.trainer.model.spec import ModelSpec
-from shardrun.trainer.model.stored_formats import format_name
 from shardrun.trainer.model.towers import encoder_tower_paths
 
 

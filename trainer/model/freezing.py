@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import Any
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.patterns import matches
 from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.util.errors import UserError
 
 
 def _covers(name: str, pattern: str) -> bool:

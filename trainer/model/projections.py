@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from shardrun.trainer.model.mixtures import router_paths
+from shardrun.trainer.model.moe.layout import router_paths
 from shardrun.trainer.model.recurrent import is_mamba
 from shardrun.trainer.model.towers import encoder_tower_paths, tower_paths
 

@@ -9,12 +9,12 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.model.experts import Experts, install_experts
 from shardrun.trainer.model.freezing import freeze
+from shardrun.trainer.model.moe.experts import Experts, install_experts
 from shardrun.trainer.model.projections import linear_layers, projections
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.model.towers import freeze_towers, remove_towers
+from shardrun.trainer.util.errors import UserError
 
 
 def empty_model(spec: ModelSpec, attention: str | None = None) -> Any:
@@ -44,7 +44,7 @@ def build_skeleton(spec: ModelSpec) -> nn.Module:
     """The whole model with its adapters, on the meta device. It needs no tokenizer."""
     model = empty_model(spec)
     if spec.lora or spec.files.adapter:
-        from shardrun.trainer.model.lora import add_adapter
+        from shardrun.trainer.model.adapters.lora import add_adapter
 
         with torch.device("meta"):
             model = add_adapter(model, spec, token_ids=(), new_modules=())

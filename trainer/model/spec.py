@@ -7,7 +7,7 @@ from typing import Any
 from shardrun.trainer.config.job import Job, Lora, Model
 from shardrun.trainer.config.model_files import ModelFiles
 from shardrun.trainer.data.tokenizer import Tokenizer
-from shardrun.trainer.model.stored_formats import bitsandbytes_kind
+from shardrun.trainer.model.loading.stored_formats import bitsandbytes_kind
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,13 @@ from torch import Tensor
 from shardrun.trainer.backends.base import Backend
 from shardrun.trainer.batching.batcher import Inputs
 from shardrun.trainer.batching.lazy_groups import with_extras
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.user_code import load_objective_function
 from shardrun.trainer.data.examples import IGNORED, Group
 from shardrun.trainer.model.forward.base import Forward
 from shardrun.trainer.objectives.base import Loss, Objective
 from shardrun.trainer.run.events import STEP_FIELDS
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.user_code import load_objective_function
 
 _TAKEN_NAMES = STEP_FIELDS | {"examples", "stop", "save", "logits", "per_group"}
 

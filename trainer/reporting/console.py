@@ -11,9 +11,9 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from shardrun.trainer.config.text_table import visible
-from shardrun.trainer.config.units import format_duration, format_size
 from shardrun.trainer.run.progress import Activity, watching
+from shardrun.trainer.util.text_table import visible
+from shardrun.trainer.util.units import format_duration, format_size
 
 _SLOW_SECONDS = 2
 _PLAIN_LINE_SECONDS = 10

@@ -11,7 +11,6 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.config.units import format_duration, format_size
 from shardrun.trainer.reporting import charts
 from shardrun.trainer.reporting.charts import Chart, Point, Series, draw, format_number
 from shardrun.trainer.reporting.summary import (
@@ -24,6 +23,7 @@ from shardrun.trainer.reporting.summary import (
 from shardrun.trainer.run.events import STEP_FIELDS, Event
 from shardrun.trainer.run.files import write_text
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.units import format_duration, format_size
 
 _COLOURS = 8
 _WIDE, _NARROW = 520, 340

@@ -13,12 +13,12 @@ from typing import Any
 
 from shardrun.trainer.config.job import Lora
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.config.secrets import HIDDEN, is_secret_name, without_secrets
 from shardrun.trainer.config.traits import TASKS
 from shardrun.trainer.reporting.classes import ClassReport, class_report
 from shardrun.trainer.run.events import Event
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.folder import BASE_PREDICTIONS, RunFolder
+from shardrun.trainer.util.secrets import HIDDEN, is_secret_name, without_secrets
 
 _SAMPLES = 8
 _RECENT_STEPS = 10

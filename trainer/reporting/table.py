@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Sequence
 
-from shardrun.trainer.config.text_table import format_table
 from shardrun.trainer.reporting.page import as_exact_text, as_text
 from shardrun.trainer.reporting.summary import RunSummary, differing, side_by_side
+from shardrun.trainer.util.text_table import format_table
 
 _GAP = 2
 _NARROWEST_COLUMN = 16

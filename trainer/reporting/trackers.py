@@ -8,13 +8,13 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shardrun.trainer.checkpoint.sharing import shareable
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.secrets import without_secrets
-from shardrun.trainer.config.yaml_text import dump_yaml
+from shardrun.trainer.export.sharing import shareable
 from shardrun.trainer.reporting.summary import dotted, public_values
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.secrets import without_secrets
+from shardrun.trainer.util.yaml_text import dump_yaml
 
 log = logging.getLogger(__name__)
 

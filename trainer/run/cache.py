@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.checksums import file_checksum, is_sealed, map_files, sealed
 from shardrun.trainer.run.file_lock import FileLock
 from shardrun.trainer.run.files import discard, draft_path, publish, write_text
+from shardrun.trainer.util.errors import UserError
 
 _ALWAYS_HASHED_BYTES = 2**20
 _CHECKSUMS = "checksums.json"

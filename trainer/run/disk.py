@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.files import discard, draft_path
+from shardrun.trainer.util.errors import UserError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _REFUSED = (

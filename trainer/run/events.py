@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 
 Event = dict[str, Any]
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 
 
 def draft_path(path: Path) -> Path:

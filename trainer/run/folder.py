@@ -9,11 +9,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import RUN_RECORD_FILE, STORED_JOB_HEADER, load_job
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.config.yaml_text import dump_yaml
 from shardrun.trainer.run import ownership, unrecorded
 from shardrun.trainer.run.events import Event, read_log
 from shardrun.trainer.run.file_lock import FileLock
@@ -27,6 +25,8 @@ from shardrun.trainer.run.files import (
     write_json,
 )
 from shardrun.trainer.run.ownership import Files, Notify, Record, Written, print_note
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.yaml_text import dump_yaml
 
 FORMAT_VERSION = 1
 

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.file_lock import FileLock
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 
 Holder = Literal["launcher", "ranks"]
 

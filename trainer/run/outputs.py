@@ -5,9 +5,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.folder import RECORDED_FILES, RUN_FOLDERS, RunFolder
 from shardrun.trainer.run.ownership import RECORD_FILE
+from shardrun.trainer.util.errors import UserError
 
 _RUN_NAMES = frozenset(
     (*RECORDED_FILES, *RUN_FOLDERS, "status.json", "metrics.jsonl", "logs", "exports", "kept")

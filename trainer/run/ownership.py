@@ -20,7 +20,6 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.checksums import file_checksum, is_sealed, map_files, sealed
 from shardrun.trainer.run.files import (
     discard,
@@ -31,6 +30,7 @@ from shardrun.trainer.run.files import (
     sync,
     write_json,
 )
+from shardrun.trainer.util.errors import UserError
 
 RECORD_FILE = ".shardrun.json"
 README = "README.md"

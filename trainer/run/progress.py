@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from shardrun.trainer.config.units import format_duration
+from shardrun.trainer.util.units import format_duration
 
 T = TypeVar("T")
 

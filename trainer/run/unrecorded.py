@@ -13,10 +13,10 @@ from pathlib import Path
 import yaml
 
 from shardrun.trainer.config.job_file import STORED_JOB_HEADER
-from shardrun.trainer.config.yaml_text import dump_yaml
 from shardrun.trainer.run.events import Event
 from shardrun.trainer.run.files import to_json
 from shardrun.trainer.run.ownership import Written
+from shardrun.trainer.util.yaml_text import dump_yaml
 
 EXPORT_MARK = "training_config.json"
 """The file that every export has."""

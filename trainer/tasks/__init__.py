@@ -35,18 +35,18 @@ def model_spec(job: Job, files: ModelFiles | None = None) -> ModelSpec:
 
     Without `files` it finds them: those that the job's run began from if it has begun, else those that the job names.
     """
-    from shardrun.trainer.checkpoint.starting_model import starting_files, trained_names
     from shardrun.trainer.config.model_files import load_config
+    from shardrun.trainer.tasks.starting_model import starting_files, trained_names
 
     run = RunFolder.of(job)
     files = files or starting_files(job, run)
     task, config = load_task(job), load_config(job, files)
 
-    from shardrun.trainer.data.causal_detection import holds_chats
+    from shardrun.trainer.data.causal.detection import holds_chats
     from shardrun.trainer.data.preferences.encoders import holds_compared_chats
     from shardrun.trainer.data.tokenizer import load_tokenizer
+    from shardrun.trainer.model.loading.stored_formats import bitsandbytes_kind, take_quantization
     from shardrun.trainer.model.spec import ModelSpec
-    from shardrun.trainer.model.stored_formats import bitsandbytes_kind, take_quantization
     from shardrun.trainer.model.towers import published_class
 
     needs_template = holds_chats if job.objective.traits.rows == "supervised" else holds_compared_chats

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardrun.trainer.data.causal_encoder import CausalEncoder
+from shardrun.trainer.data.causal.encoder import CausalEncoder
 from shardrun.trainer.data.examples import Example
 from shardrun.trainer.data.preferences.encoders import AnyRowEncoder, JudgedEncoder, RankedEncoder
 from shardrun.trainer.evaluation.predictor import Details, TextGenerator

@@ -2,18 +2,18 @@
 
 from shardrun.trainer.checkpoint.base_model import fingerprint
 from shardrun.trainer.checkpoint.run_identity import CODE, RunIdentity
-from shardrun.trainer.checkpoint.sharing import public_name
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import fetch_weights, text_files
-from shardrun.trainer.config.user_code import code_checksums
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.data.row_encoder import ENCODER_VERSION
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.evaluation.timing import is_best_from_own_hook
+from shardrun.trainer.export.sharing import public_name
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.cache import digest, remembered_checksum
 from shardrun.trainer.tasks import score_names
 from shardrun.trainer.tasks.second_model import SecondModel
+from shardrun.trainer.util.user_code import code_checksums
 
 
 def objective_inputs(job: Job, second: SecondModel | None, ranks: Ranks | None = None) -> dict[str, str]:

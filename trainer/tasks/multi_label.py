@@ -10,10 +10,10 @@ import torch
 from torch.nn import functional
 
 from shardrun.trainer.batching.batcher import Inputs
-from shardrun.trainer.data.classes import written_label
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Example
-from shardrun.trainer.data.problems import separators_in, split_labels
+from shardrun.trainer.data.labels.classes import written_label
+from shardrun.trainer.data.labels.problems import separators_in, split_labels
 from shardrun.trainer.data.readers.rows import RowError, SetAside, structured
 from shardrun.trainer.data.row_encoder import ColumnFormat, EncodedRow, Piece, Roles
 from shardrun.trainer.evaluation.class_scores import MultiLabelMetric

@@ -11,6 +11,7 @@ import torch
 from shardrun.trainer.batching.batcher import Inputs
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Example
+from shardrun.trainer.data.labels.windows import Framed, frame, window_overlap
 from shardrun.trainer.data.readers.rows import (
     RowError,
     SetAside,
@@ -21,7 +22,6 @@ from shardrun.trainer.data.readers.rows import (
     structured,
 )
 from shardrun.trainer.data.row_encoder import ColumnFormat, Encoded, EncodedRow, Piece, Roles, RowEncoder
-from shardrun.trainer.data.windows import Framed, frame, window_overlap
 from shardrun.trainer.evaluation.metrics import Metric, Scored, SquadMetric
 from shardrun.trainer.evaluation.predictor import Details, LogitsPredictor
 from shardrun.trainer.model.forward.base import LogProbs

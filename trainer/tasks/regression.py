@@ -9,11 +9,10 @@ import numpy as np
 import torch
 
 from shardrun.trainer.batching.batcher import Inputs
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import Example
 from shardrun.trainer.data.field_paths import MAYBE_THOUSANDS
-from shardrun.trainer.data.problems import NUMBER
+from shardrun.trainer.data.labels.problems import NUMBER
 from shardrun.trainer.data.readers.rows import RowError
 from shardrun.trainer.data.row_encoder import ColumnFormat, EncodedRow, Piece, Roles
 from shardrun.trainer.evaluation.class_scores import RegressionMetric
@@ -23,6 +22,7 @@ from shardrun.trainer.model.forward.base import LogProbs
 from shardrun.trainer.model.forward.padded import without_labels
 from shardrun.trainer.tasks import text_classification as single
 from shardrun.trainer.tasks.text_classification import LabelledText, one_label, with_text
+from shardrun.trainer.util.errors import UserError
 
 _LARGEST = 1e15  # Its square, summed over a step, stays within fp32.
 _NOTICE = (

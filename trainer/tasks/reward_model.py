@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.data.causal_detection import detect_format
-from shardrun.trainer.data.causal_records import Chat, Continuation, Document, Record
+from shardrun.trainer.data.causal.detection import detect_format
+from shardrun.trainer.data.causal.records import Chat, Continuation, Document, Record
 from shardrun.trainer.data.chat.messages import read_messages
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.preferences.encoders import RankedEncoder
-from shardrun.trainer.data.preferences.judged import without_verdicts
 from shardrun.trainer.data.preferences.ranked import detect_ranked, scoring_from
+from shardrun.trainer.data.preferences.unpaired import without_verdicts
 from shardrun.trainer.data.readers.rows import SetAside
 from shardrun.trainer.data.row_encoder import TOO_LONG, Encoded, EncodedRow, Piece
 from shardrun.trainer.evaluation.metrics import Metric, Scored
@@ -24,6 +23,7 @@ from shardrun.trainer.model.forward.scores import PackedScoreForward
 from shardrun.trainer.model.skeleton import empty_model
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.tasks.base import Task
+from shardrun.trainer.util.errors import UserError
 
 
 class RewardEncoder(RankedEncoder):

@@ -5,9 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
-from shardrun.trainer.checkpoint.starting_model import as_stored
 from shardrun.trainer.config.data import Data
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job, Lora, Model
 from shardrun.trainer.config.model_files import ModelFiles, class_names, find_model, trained_with
 from shardrun.trainer.config.second_model import errors_of, frozen_job, second_model_settings
@@ -16,6 +14,8 @@ from shardrun.trainer.data.tokenizer import load_tokenizer
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.tasks import model_spec, with_labels
+from shardrun.trainer.tasks.starting_model import as_stored
+from shardrun.trainer.util.errors import UserError
 
 _WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 

@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shardrun.trainer.batching.batcher import Inputs
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.fields import Assumption
 from shardrun.trainer.data.languages import code_for, language_tags
-from shardrun.trainer.data.prepare.settling import decide_from_rows
+from shardrun.trainer.data.prepare.first_look import decide_from_rows
 from shardrun.trainer.data.prepare.survey import Survey
 from shardrun.trainer.data.readers.rows import Row, SetAside, cell, column_key, joined_text, keyed, structured
 from shardrun.trainer.data.row_encoder import ColumnFormat, Encoded, EncodedRow, Piece, Roles, RowEncoder
@@ -26,6 +25,7 @@ from shardrun.trainer.model.forward.padded import (
 )
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.tasks.base import Task
+from shardrun.trainer.util.errors import UserError
 
 _SOURCES = (
     "document", "article", "dialogue", "source_text", "input_text", "src", "instruction", "input", "inputs",

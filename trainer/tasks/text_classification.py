@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.classes import RESPELLED, ClassEncoder, written_label
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.field_paths import as_number
-from shardrun.trainer.data.prepare.settling import decide_from_rows
+from shardrun.trainer.data.labels.classes import RESPELLED, ClassEncoder, written_label
+from shardrun.trainer.data.labels.problems import SEVERAL, are_vectors, detect_problem
+from shardrun.trainer.data.prepare.first_look import decide_from_rows
 from shardrun.trainer.data.prepare.survey import Survey
-from shardrun.trainer.data.problems import SEVERAL, are_vectors, detect_problem
 from shardrun.trainer.data.readers.rows import RowError, SetAside, joined_text, listing, structured
 from shardrun.trainer.data.row_encoder import ColumnFormat, Encoded, EncodedRow, Piece, Roles
 from shardrun.trainer.evaluation.metrics import ClassificationMetric, Metric, Scored

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.classes import ClassEncoder, written_label
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Example
-from shardrun.trainer.data.prepare.settling import decide_from_rows
+from shardrun.trainer.data.labels.classes import ClassEncoder, written_label
+from shardrun.trainer.data.labels.spans import are_spans, tagged_words, word_places
+from shardrun.trainer.data.labels.windows import Framed, frame, window_overlap
+from shardrun.trainer.data.prepare.first_look import decide_from_rows
 from shardrun.trainer.data.prepare.survey import Survey
 from shardrun.trainer.data.readers.rows import RowError, SetAside, as_text, cell, structured
 from shardrun.trainer.data.row_encoder import ColumnFormat, Encoded, EncodedRow, Piece, Roles
-from shardrun.trainer.data.spans import are_spans, tagged_words, word_places
-from shardrun.trainer.data.windows import Framed, frame, window_overlap
 from shardrun.trainer.evaluation.metrics import EntityMetric, Metric, Scored
 from shardrun.trainer.evaluation.predictor import Details, LogitsPredictor
 from shardrun.trainer.model.forward.padded import EncoderForward

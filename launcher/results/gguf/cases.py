@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from shardrun.trainer.checkpoint.export_check import why_no_room
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.chat.clock import DATE_ARGUMENT
 from shardrun.trainer.data.examples import Split, examples_by_row
 from shardrun.trainer.data.prepare.splits import prepare_data, prepare_split
 from shardrun.trainer.data.scored_chats import ScoredChat
 from shardrun.trainer.data.tokenizer import Tokenizer
-from shardrun.trainer.model.loading import own_attention
+from shardrun.trainer.export.check import why_no_room
+from shardrun.trainer.model.loading.host import own_attention
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.ownership import print_note
 from shardrun.trainer.tasks import row_encoder
+from shardrun.trainer.util.errors import UserError
 
 _ROWS = 5
 _REPLY_TOKENS = 24

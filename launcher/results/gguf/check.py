@@ -14,9 +14,9 @@ import torch
 from shardrun.launcher.results.gguf.cases import Case
 from shardrun.launcher.results.gguf.server import LlamaServer
 from shardrun.launcher.results.http_json import ServerError
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.shared_start import shared_length
 from shardrun.trainer.data.tokenizer import Tokenizer
+from shardrun.trainer.util.errors import UserError
 
 _TOP_TOKENS = 20
 _LEAST_PROBABILITY = 1e-9

@@ -16,19 +16,19 @@ from shardrun.launcher.results.gguf.llama_cpp import UNQUANTIZED, LlamaCpp
 from shardrun.launcher.results.gguf.modelfile import modelfile
 from shardrun.launcher.results.gguf.server import running_server, server_options
 from shardrun.launcher.results.gguf.template_defaults import fix_arguments
-from shardrun.trainer.checkpoint.model_card import model_card
-from shardrun.trainer.checkpoint.sharing import LINEAGE_FILE
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import weight_files
-from shardrun.trainer.config.units import format_size
 from shardrun.trainer.data.chat.template import ChatTemplate, template_source
 from shardrun.trainer.data.tokenizer import Tokenizer
+from shardrun.trainer.export.model_card import model_card
+from shardrun.trainer.export.sharing import LINEAGE_FILE
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.disk import free_bytes
 from shardrun.trainer.run.files import read_json, write_json, write_text
 from shardrun.trainer.run.ownership import print_note
 from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.units import format_size
 
 CHECK_FILE = "check.json"
 QUICK_MERGE_BYTES = 2**30

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from shardrun.trainer.config.errors import UserError, missing_extra
+from shardrun.trainer.util.errors import UserError, missing_extra
 
 FOLDER_VARIABLE = "SHARDRUN_LLAMA_CPP"
 UNQUANTIZED = ("F32", "F16", "BF16")

@@ -18,7 +18,7 @@ from typing import Any
 from shardrun.launcher.results.gguf.llama_cpp import last_lines
 from shardrun.launcher.results.http_json import ServerError, request_json
 from shardrun.launcher.runs.generated_files import free_port
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 
 _START_SECONDS = 1800
 _POLL_SECONDS = 0.1

@@ -12,12 +12,12 @@ from transformers import AutoConfig
 from shardrun.launcher.cluster.submitting import submit
 from shardrun.launcher.hardware import load_hardware
 from shardrun.launcher.runs.status import current_status, stop_run
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 from support.cluster import running_cluster, slurm
+from support.models.workloads import CONFIGS, job_with
 from support.runs import BIN, assert_same_curve, launch, shardrun, tiny_job
 from support.tiny import write_chats
-from support.workloads import CONFIGS, job_with
 
 pytestmark = pytest.mark.slurm
 

@@ -3,9 +3,9 @@ import pytest
 from shardrun.launcher.hardware import detect_hardware, load_hardware
 from shardrun.launcher.hardware.catalogue import basic_entries, catalogue
 from shardrun.launcher.hardware.libraries import import_problem
-from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.memory.device import card_of, cards, cards_like
+from shardrun.trainer.planning.device import card_of, cards, cards_like
 from shardrun.trainer.run.files import write_json
+from shardrun.trainer.util.errors import UserError
 
 
 @pytest.mark.parametrize(

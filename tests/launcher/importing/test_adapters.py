@@ -6,11 +6,11 @@ import pytest
 import yaml
 
 from shardrun.launcher.importing.conversion import convert, write_job
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Lora
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.model.skeleton import build_skeleton
 from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.util.errors import UserError
 
 AXOLOTL = "base_model: {}\ndatasets: [c/d]\nadapter: lora\n"
 FACTORY = "model_name_or_path: {}\ndataset: mine\n"

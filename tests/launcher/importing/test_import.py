@@ -7,10 +7,10 @@ import yaml
 from typer.testing import CliRunner
 
 from shardrun.launcher.cli import app
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.model.skeleton import build_skeleton
 from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.util.errors import UserError
 
 AXOLOTL = "base_model: a/b\ndatasets: [{path: c/d}]\n"
 FACTORY = "model_name_or_path: a/b\ndataset: mine\n"

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from shardrun.launcher.cli import app
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 from support.runs import BIN
 from support.tiny import write_chats
 

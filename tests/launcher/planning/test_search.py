@@ -7,12 +7,12 @@ from shardrun.launcher.hardware.profile import Hardware, Library
 from shardrun.launcher.planning.advice import advise
 from shardrun.launcher.planning.display import memory_bar
 from shardrun.launcher.planning.search import fits_on, make_plan
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Execution
 from shardrun.trainer.config.plan import Memory
-from shardrun.trainer.memory.device import Host, cards
+from shardrun.trainer.planning.device import Host, cards
+from shardrun.trainer.util.errors import UserError
 from support.combinations import exhaustive
-from support.workloads import facts_of, shape_of, workload
+from support.models.workloads import facts_of, shape_of, workload
 
 GIB = 2**30
 LARGE_HOST = Host(cores=32, memory=400 * GIB)

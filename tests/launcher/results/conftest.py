@@ -1,7 +1,7 @@
 import pytest
 
 from shardrun.launcher.results.gguf.llama_cpp import FOLDER_VARIABLE, find_llama_cpp
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from shardrun.launcher.cli import app
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 from support.hub import fake_hub
 from support.runs import assert_same_weights, launch, shardrun, tiny_job
 

@@ -10,8 +10,8 @@ import pytest
 from shardrun.launcher.runs.supervising import supervise
 from shardrun.trainer.checkpoint.folder import checkpoint_path, saved_steps
 from shardrun.trainer.run.folder import RunFolder
-from support import faults
 from support.commands import contents, refusal, succeeds
+from support.ranks import faults
 from support.runs import assert_same_curve, failure, launch, tiny_job
 
 

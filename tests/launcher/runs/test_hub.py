@@ -9,12 +9,12 @@ from shardrun.launcher import slurm_steps
 from shardrun.launcher.hardware import load_hardware
 from shardrun.launcher.planning.dry_run import plan_only
 from shardrun.launcher.runs import preflight
-from shardrun.trainer.checkpoint.hub import PushError, check_push, push
-from shardrun.trainer.config.errors import Exit, UserError
 from shardrun.trainer.config.job import Model
 from shardrun.trainer.config.model_files import ModelFiles, fetch_weights, find_model
 from shardrun.trainer.config.plan import Parameters
+from shardrun.trainer.export.hub import PushError, check_push, push
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import Exit, UserError
 from support.commands import contents, succeeds
 from support.hub import fake_hub
 from support.runs import launch, tiny_job

@@ -6,8 +6,8 @@ from shardrun.launcher.hardware import load_hardware
 from shardrun.launcher.planning.dry_run import plan_only
 from shardrun.launcher.runs.idle_keys import check_pins
 from shardrun.launcher.runs.preflight import preflight
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 from support.runs import tiny_job
 
 

@@ -7,7 +7,7 @@ import sys
 def _plant():
     if "shardrun.trainer.engine.rank" not in sys.modules:
         return
-    from shardrun.trainer.model.fused_lora import LoraProduct
+    from shardrun.trainer.model.kernels.fused_lora import LoraProduct
 
     right = LoraProduct.backward
     LoraProduct.backward = staticmethod(lambda ctx, gradient: right(ctx, 2 * gradient))

@@ -10,8 +10,8 @@ from shardrun.launcher.hardware import load_hardware
 from shardrun.launcher.planning.search import make_plan
 from shardrun.trainer.backends.pinning import may_pin
 from shardrun.trainer.backends.stopwatch import Stopwatch
-from shardrun.trainer.config.library_defaults import set_library_defaults
-from support.workloads import workload
+from shardrun.trainer.util.library_defaults import set_library_defaults
+from support.models.workloads import workload
 
 
 def test_a_wait_is_timed_by_the_gpus_stream_and_not_by_the_host(monkeypatch):

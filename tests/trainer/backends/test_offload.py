@@ -7,9 +7,9 @@ import pytest
 
 from shardrun.ds_configs import preset
 from shardrun.launcher.planning.user_configs import pins_from_deepspeed_config
-from shardrun.trainer.config.errors import UserError
-from support.optimizer_probes import note_optimizers, note_rotary_types, without_a_compiler
-from support.reference import plain_training
+from shardrun.trainer.util.errors import UserError
+from support.oracles.reference import plain_training
+from support.ranks.optimizer_probes import note_optimizers, note_rotary_types, without_a_compiler
 from support.runs import assert_same_weights, curve, final_weights, launch, tiny_job
 
 STEPS = 4

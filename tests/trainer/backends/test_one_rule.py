@@ -8,7 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from support.combinations import grid
-from support.reference import plain_training
+from support.oracles.reference import plain_training
 from support.runs import assert_same_curve, assert_same_weights, curve, final_weights, launch, tiny_job
 from support.tiny import make_model
 

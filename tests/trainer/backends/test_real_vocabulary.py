@@ -3,7 +3,7 @@
 import pytest
 
 from support.combinations import exhaustive
-from support.reference import plain_training
+from support.oracles.reference import plain_training
 from support.runs import curve, launch, tiny_job
 from support.tiny import make_model
 

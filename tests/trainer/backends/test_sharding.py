@@ -6,10 +6,10 @@ import pytest
 
 from shardrun.launcher.hardware import load_hardware
 from shardrun.launcher.planning.search import make_plan
-from support.census import count_tensors
+from support.models.workloads import workload
+from support.ranks.census import count_tensors
 from support.runs import launch, tiny_job
 from support.tiny import make_model
-from support.workloads import workload
 
 
 @pytest.fixture(scope="module")

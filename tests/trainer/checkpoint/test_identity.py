@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from shardrun import launcher
-from shardrun.trainer.config.user_code import code_checksums
+from shardrun.trainer.util.user_code import code_checksums
 from support.commands import contents, refusal, succeeds
 from support.preferences import token_rows
 from support.runs import assert_same_curve, curve, failure, launch, tiny_job

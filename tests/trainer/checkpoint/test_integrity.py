@@ -10,12 +10,12 @@ import pytest
 from shardrun.trainer.checkpoint import integrity
 from shardrun.trainer.checkpoint.base_model import fingerprint
 from shardrun.trainer.checkpoint.folder import checkpoint_path, read_state, saved_steps
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.model_files import ModelFiles
 from shardrun.trainer.run import cache
 from shardrun.trainer.run.folder import RunFolder
-from support import faults
+from shardrun.trainer.util.errors import UserError
 from support.commands import command, contents, flip_bit, refusal, succeeds
+from support.ranks import faults
 from support.runs import (
     assert_same_curve,
     assert_same_weights,

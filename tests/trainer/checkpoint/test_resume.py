@@ -8,10 +8,10 @@ import pytest
 from safetensors.torch import load_file
 
 from shardrun.trainer.checkpoint.folder import checkpoint_path, read_state, saved_steps
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run.folder import RunFolder
-from support import faults
+from shardrun.trainer.util.errors import UserError
 from support.combinations import exhaustive
+from support.ranks import faults
 from support.runs import (
     assert_same_curve,
     assert_same_weights,

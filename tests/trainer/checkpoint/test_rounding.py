@@ -8,11 +8,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from shardrun import launcher
-from shardrun.trainer.checkpoint import merging, rounding
-from shardrun.trainer.checkpoint.export_check import ExportError
+from shardrun.trainer.checkpoint import rounding
 from shardrun.trainer.checkpoint.folder import checkpoint_path, read_state
 from shardrun.trainer.checkpoint.rounding import stochastic
 from shardrun.trainer.checkpoint.tensors import SavedTensors
+from shardrun.trainer.export import merging
+from shardrun.trainer.export.check import ExportError
 from support.commands import contents, refusal, succeeds
 from support.exports import adapter_job, merge
 from support.runs import launch, tiny_job

@@ -14,7 +14,7 @@ from shardrun.trainer.checkpoint.folder import checkpoint_path, saved_steps
 from shardrun.trainer.checkpoint.host_copy import HostCopy
 from shardrun.trainer.checkpoint.index import index_text
 from shardrun.trainer.run.folder import RunFolder
-from support import faults, saves
+from support.ranks import faults, saves
 from support.runs import assert_same_curve, failure, launch, tiny_job
 
 KEYS = {"lora": False, "train__max_steps": 5, "checkpoint__every": 2, "train__learning_rate": 1e-3}

@@ -3,9 +3,9 @@
 import pytest
 
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
+from shardrun.trainer.config.auto_keys import OPEN_KEYS
 from shardrun.trainer.config.identity import EXECUTION_ONLY, GUARDED_BY_THE_EXAMPLES
 from shardrun.trainer.config.job import Job, set_dotted
-from shardrun.trainer.config.open_keys import OPEN_KEYS
 
 SCHEMA = Job.model_json_schema()
 # The jobs that between them allow every key. A key is tried in each that accepts two values for it.

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 
 LEAST = "model: {name: org/model}\ndata: {train: rows.jsonl}\n"
 

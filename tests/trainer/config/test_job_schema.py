@@ -8,9 +8,9 @@ from jsonschema import Draft202012Validator
 from typer.testing import CliRunner
 
 from shardrun.launcher.cli import app
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job_file import load_job
-from shardrun.trainer.config.yaml_text import parse_yaml
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.yaml_text import parse_yaml
 
 ROOT = Path(__file__).parents[3]
 BASE = {"model": {"name": "a/b"}, "data": {"train": "c/d"}}

@@ -6,9 +6,9 @@ import pytest
 
 from shardrun import launcher
 from shardrun.launcher.commands.arguments import split_words
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.evaluation.hooks import check_hooks
+from shardrun.trainer.util.errors import UserError
 from support.runs import shardrun
 
 START = "data: {train: rows.jsonl}\nmodel:\n  name: a/b\n  template_args:\n"

@@ -6,10 +6,10 @@ import jsonschema
 import pytest
 
 from shardrun.trainer.config import second_model
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.config.job_schema import job_schema
+from shardrun.trainer.util.errors import UserError
 
 
 def job(*overrides):

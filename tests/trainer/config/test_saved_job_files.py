@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job_file import load_job
+from shardrun.trainer.util.errors import UserError
 
 CLEAN = (
     "task: seq2seq\nmodel:\n  name: org/Model\ndata:\n  train: rows.csv\n  prefix: 'Café:\u00a0'\n"

@@ -6,8 +6,8 @@ import pytest
 
 from shardrun.launcher.planning.user_configs import pins_from_deepspeed_config
 from shardrun.trainer.config.deepspeed_file import completed_config
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.launch_environment import job_as_launched
+from shardrun.trainer.util.errors import UserError
 from support.combinations import exhaustive
 from support.runs import assert_same_curve, launch, tiny_job
 

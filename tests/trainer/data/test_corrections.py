@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shardrun.trainer.data.causal_encoder import CausalEncoder
+from shardrun.trainer.data.causal.encoder import CausalEncoder
 from shardrun.trainer.data.corrections import CORRECTIONS
 from shardrun.trainer.data.prepare.splits import prepare_data
 from shardrun.trainer.data.readers.rows import SetAside

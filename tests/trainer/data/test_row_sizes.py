@@ -2,9 +2,9 @@
 
 import pytest
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data import row_sizes
 from shardrun.trainer.data.tokenizer import Tokenizer
+from shardrun.trainer.util.errors import UserError
 from support.preparing import prepared
 from support.tiny import WORDS, write_rows
 

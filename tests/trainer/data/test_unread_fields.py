@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 from support.preparing import advice, assistant, chat, prepared, trained_texts, user
 from support.tiny import make_model, write_rows
 

@@ -9,11 +9,11 @@ from shardrun.launcher.hardware import detect_hardware, load_hardware
 from shardrun.launcher.planning.dry_run import plan_only
 from shardrun.launcher.runs.site import Site
 from shardrun.launcher.runs.training import run_training
-from shardrun.trainer.config.errors import Exit, UserError
 from shardrun.trainer.distributed.cuda_support import card_problem
 from shardrun.trainer.distributed.device_check import FoundDevice, find_device, first_problem
 from shardrun.trainer.run.failure import read_failure
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import Exit, UserError
 from support.gpus import H100, V100, fake_driver, fake_torch, old_driver, under_a_launcher
 from support.runs import finish, launch, start, tiny_job
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from shardrun.trainer.config.errors import Exit
 from shardrun.trainer.distributed.network import nccl_allows
 from shardrun.trainer.run.folder import RunFolder
-from support.nodes import impatient, on_its_node, second_rank_is_stuck
-from support.optimizer_probes import note_timeouts
+from shardrun.trainer.util.errors import Exit
+from support.ranks.nodes import impatient, on_its_node, second_rank_is_stuck
+from support.ranks.optimizer_probes import note_timeouts
 from support.runs import finish, launch, start, tiny_job
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from shardrun.trainer.run.folder import RunFolder
+from support.ranks.stalls import as_its_own_node, at_the_third_pass, queue_a_collective_and_wait_elsewhere
 from support.runs import failure, tiny_job
-from support.stalls import as_its_own_node, at_the_third_pass, queue_a_collective_and_wait_elsewhere
 
 
 def test_a_rank_that_waits_for_its_device_is_not_blamed_and_all_leave_a_trace(tiny_llama, chats, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from shardrun.trainer.checkpoint.folder import saved_steps
 from shardrun.trainer.run.failure import read_failure
 from shardrun.trainer.run.folder import RunFolder
-from support import faults
+from support.ranks import faults
 from support.runs import (
     assert_same_curve,
     assert_same_weights,

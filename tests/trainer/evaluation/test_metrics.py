@@ -13,13 +13,13 @@ from rouge_score.rouge_scorer import RougeScorer
 from seqeval import metrics as seqeval
 from sklearn import metrics as sklearn
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.evaluation.code_scores import pass_at_k
 from shardrun.trainer.evaluation.hooks import Hooks, check_hooks
 from shardrun.trainer.evaluation.metrics import ClassificationMetric, EntityMetric, SquadMetric
 from shardrun.trainer.evaluation.sandbox import isolation, run_program
 from shardrun.trainer.evaluation.text_overlap import Bleu, Rouge
+from shardrun.trainer.util.errors import UserError
 
 
 def scores_of(metric, predictions, references, key="references"):

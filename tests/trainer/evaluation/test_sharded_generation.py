@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from support import saves
+from support.ranks import saves
 from support.runs import assert_same_curve, launch, tiny_job
 
 TOKENS = 12

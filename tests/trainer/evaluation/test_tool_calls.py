@@ -13,10 +13,10 @@ from shardrun.trainer.data.chat.template import ChatTemplate
 from shardrun.trainer.evaluation.hooks import Hooks
 from shardrun.trainer.tasks import load_task, model_spec
 from support.commands import refusal, succeeds
+from support.models.tool_templates import SPECIAL_TOKENS, TEMPLATES
 from support.preparing import assistant, chat, prepared, user
 from support.runs import launch, tiny_job
 from support.tiny import make_model, make_tokenizer, write_rows
-from support.tool_templates import SPECIAL_TOKENS, TEMPLATES
 
 
 def as_parameters(arguments):

@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from shardrun import launcher
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.model.forward.chunked import ChunkedForward
 from shardrun.trainer.model.forward.packed import PackedForward
 from shardrun.trainer.model.forward.separate_states import SeparateStates
 from shardrun.trainer.model.skeleton import build_skeleton
 from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.util.errors import UserError
 from support import loading
-from support.examples import MIXED, compare, examples_of
-from support.families import FAMILIES, load_published, make_family
+from support.models.families import FAMILIES, load_published, make_family
+from support.oracles.examples import MIXED, compare, examples_of
 from support.runs import tiny_job
 
 MANUAL = Path(__file__).parents[3] / "docs/models.md"
@@ -80,7 +80,7 @@ def test_a_gpus_state_kernel_is_used_only_if_it_keeps_examples_apart(
 ):
     from transformers.models.lfm2 import modeling_lfm2
 
-    from shardrun.trainer.memory import choices
+    from shardrun.trainer.planning import choices
 
     plain, rows = modeling_lfm2.causal_conv1d_fn, []
 

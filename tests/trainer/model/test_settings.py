@@ -8,14 +8,14 @@ import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.memory.measuring import measure_model
-from shardrun.trainer.memory.shape import MicroBatchShape
-from shardrun.trainer.model.loading import load_on_host
+from shardrun.trainer.model.loading.host import load_on_host
 from shardrun.trainer.model.skeleton import build_skeleton
+from shardrun.trainer.planning.memory.measuring import measure_model
+from shardrun.trainer.planning.memory.shape import MicroBatchShape
 from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.util.errors import UserError
 from support.commands import refusal, succeeds
-from support.reference import plain_training
+from support.oracles.reference import plain_training
 from support.runs import assert_same_weights, curve, final_weights, launch, tiny_job
 from support.tiny import make_model
 

@@ -10,7 +10,7 @@ from support.runs import curve, launch, tiny_job
 from support.tiny import write_rows
 
 pytest.importorskip("trl")
-from support import trl_oracle as oracle
+from support.oracles import trl_oracle as oracle
 
 RATE = 0.01
 PAIR_METRICS = {

@@ -5,8 +5,8 @@ import torch
 from torch.nn.functional import cross_entropy, kl_div
 
 from shardrun.trainer.model.forward.divergence import Distillation
-from shardrun.trainer.model.forward.head import LogitRule, head_log_probs
 from shardrun.trainer.model.forward.label_logits import LabelLogits
+from shardrun.trainer.model.kernels.head import LogitRule, head_log_probs
 from support import preferences
 from support.preferences import PLAIN_SGD, token_rows
 from support.runs import assert_same_curve, launch, tiny_job

@@ -10,13 +10,13 @@ import pytest
 from typer.testing import CliRunner
 
 from shardrun.launcher.cli import app
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.reporting.charts import MOST_POINTS, Series, draw, ticks
 from shardrun.trainer.reporting.page import write_report
 from shardrun.trainer.reporting.summary import summarize
 from shardrun.trainer.run.files import write_json
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 from support.preparing import assistant, chat, user
 from support.runs import launch, tiny_job
 from support.tiny import write_rows

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.run import file_lock
 from shardrun.trainer.run.cache import cached_folder
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.locks import is_locked, take_lock
+from shardrun.trainer.util.errors import UserError
 from support.runs import wait_for
 
 FORKS = multiprocessing.get_context("fork")

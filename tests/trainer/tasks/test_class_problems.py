@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 
 from shardrun import launcher
 from shardrun.launcher.cli import app
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.reporting.summary import summarize
+from shardrun.trainer.util.errors import UserError
 from support.preparing import advice, prepared
 from support.runs import curve, launch, tiny_job
 from support.tiny import WORDS, make_model, write_rows

@@ -7,7 +7,7 @@ import pytest
 import sentencepiece
 import transformers
 
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 from support.preparing import prepared
 from support.runs import launch, tiny_job
 from support.tiny import write_rows

@@ -7,9 +7,9 @@ import torch
 import transformers
 from seqeval.metrics.sequence_labeling import get_entities
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.examples import IGNORED
 from shardrun.trainer.tasks import load_task, model_spec, with_labels
+from shardrun.trainer.util.errors import UserError
 from support.preparing import prepared, texts, trained_texts
 from support.tiny import EOS, make_model, write_rows
 

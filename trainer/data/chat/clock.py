@@ -5,7 +5,7 @@ from datetime import date
 from functools import cache
 from typing import Any
 
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 
 DATE_ARGUMENT = "today"
 """The key of `model.template_args` that holds the date which a template writes as today's."""

@@ -14,7 +14,6 @@ from functools import cache, cached_property
 from itertools import product
 from typing import Any
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.chat.call_styles import (
     has_parallel_calls,
     has_text_beside_calls,
@@ -25,6 +24,7 @@ from shardrun.trainer.data.chat.call_styles import (
 from shardrun.trainer.data.chat.clock import DATE_ARGUMENT, date_for, stopped_clock
 from shardrun.trainer.data.chat.messages import Message
 from shardrun.trainer.data.readers.rows import RowError, check_characters
+from shardrun.trainer.util.errors import UserError
 
 TEMPLATE_ADVICE = "Set model.chat_template=chatml to use the built-in template"
 _MARK, _THOUGHT, _CALL_MARK = "Zq7mark", "Zq7thought", "Zq7call"

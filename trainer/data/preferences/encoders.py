@@ -5,16 +5,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.causal_detection import detect_format, holds_chats
-from shardrun.trainer.data.causal_encoder import CausalEncoder
-from shardrun.trainer.data.causal_records import Chat, Document, Record, record_size
+from shardrun.trainer.data.causal.detection import detect_format, holds_chats
+from shardrun.trainer.data.causal.encoder import CausalEncoder
+from shardrun.trainer.data.causal.records import Chat, Document, Record, record_size
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Group, Split
 from shardrun.trainer.data.fields import RowFields
 from shardrun.trainer.data.preferences import layouts
-from shardrun.trainer.data.preferences.judged import VERDICT_COLUMNS, Judged, detect_judged, without_verdicts
 from shardrun.trainer.data.preferences.notices import balance_notices, length_notices
 from shardrun.trainer.data.preferences.ranked import EQUAL, OTHER_PROMPTS, ROLES, Replies, detect_ranked
+from shardrun.trainer.data.preferences.unpaired import (
+    VERDICT_COLUMNS,
+    Judged,
+    detect_judged,
+    without_verdicts,
+)
 from shardrun.trainer.data.readers.rows import RowError, SetAside, listing
 from shardrun.trainer.data.row_encoder import TOO_LONG, Encoded, EncodedRow, Roles, RowFormat
 from shardrun.trainer.data.row_sizes import check_sizes

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
-from shardrun.trainer.data.causal_chats import lift_request
-from shardrun.trainer.data.causal_detection import detect_format, lifted, messages_in
-from shardrun.trainer.data.causal_formats import CausalFormat, whole_numbers
-from shardrun.trainer.data.causal_records import Chat, Continuation, Record, Tokens
+from shardrun.trainer.data.causal.chats import lift_request
+from shardrun.trainer.data.causal.detection import detect_format, lifted, messages_in
+from shardrun.trainer.data.causal.formats import CausalFormat, whole_numbers
+from shardrun.trainer.data.causal.records import Chat, Continuation, Record, Tokens
 from shardrun.trainer.data.chat.messages import Message
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.readers.rows import RowError
+from shardrun.trainer.util.errors import UserError
 
 _MOST_KEPT = 5
 

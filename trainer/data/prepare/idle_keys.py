@@ -4,13 +4,13 @@ import difflib
 from collections.abc import Iterator, Sequence
 
 from shardrun.trainer.config.data import Data
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.columns import ignored_fields
 from shardrun.trainer.data.prepare.survey import Survey
 from shardrun.trainer.data.readers.rows import column_key
 from shardrun.trainer.data.readers.sources import Part, split_kind
 from shardrun.trainer.data.row_encoder import RowEncoder
+from shardrun.trainer.util.errors import UserError
 
 _TASK_KEYS = ("system", "train_on", "labels", "prefix", "max_target_length", "stride")
 _BINARY = ("arrow", "workbook", "hub")

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.field_names import flagged_split, split_by_flag
 from shardrun.trainer.data.field_paths import as_flag, value_at
 from shardrun.trainer.data.fields import MOST_FIELDS
 from shardrun.trainer.data.readers.rows import column_key, keyed, listing
 from shardrun.trainer.data.readers.sources import Part, split_kind
+from shardrun.trainer.util.errors import UserError
 
 _USUAL_NAME = "split"
 _KINDS = {"train": ("train",), "eval": ("eval", "test"), "test": ("test",)}

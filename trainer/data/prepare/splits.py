@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from shardrun.trainer.config.data import Source
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.data.fields import FieldUse, unused_field_notices
@@ -24,6 +23,7 @@ from shardrun.trainer.data.row_encoder import ENCODER_VERSION, TOO_LONG, RowEnco
 from shardrun.trainer.run.cache import cached_folder, digest
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.progress import activity, report
+from shardrun.trainer.util.errors import UserError
 
 _SPLITS = ("train", "eval", "test")
 

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from shardrun.trainer.config.data import Data, Source
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.columns import Columns, given_columns, ignored_fields
 from shardrun.trainer.data.prepare.doubts import Doubts
 from shardrun.trainer.data.prepare.hold_out import held_out_count, shuffled, stratified
@@ -23,6 +22,7 @@ from shardrun.trainer.data.readers.rows import Reading, Row, RowError, SetAside
 from shardrun.trainer.data.readers.sources import Part, find_parts
 from shardrun.trainer.data.row_encoder import FIRST_ROWS, RowEncoder, RowFormat
 from shardrun.trainer.run.progress import report
+from shardrun.trainer.util.errors import UserError
 
 UNUSED, KEPT, HELD_OUT = 0, 1, 2
 # About three windows, at the four characters that a token of English has.

@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.columns import ignored_fields
 from shardrun.trainer.data.field_paths import without_fields
 from shardrun.trainer.data.prepare.store import Block, Place, pack
@@ -22,6 +21,7 @@ from shardrun.trainer.data.readers.rows import RowError, SetAside, ShortFloat, k
 from shardrun.trainer.data.row_encoder import Encoded, EncodedRow, RowEncoder, RowFormat
 from shardrun.trainer.data.row_sizes import characters
 from shardrun.trainer.data.tokenizer import Tokenizer
+from shardrun.trainer.util.errors import UserError
 
 _CHUNK_ROWS = 512
 _CHUNK_CHARACTERS = 2**19

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from shardrun.trainer.config.data import Source
-from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.packages import require_package
 from shardrun.trainer.data.readers.rows import Row, ShortFloat, listing
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.packages import require_package
 
 _BATCH_ROWS = 256
 

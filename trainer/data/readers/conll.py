@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.readers.rows import Row, column_key
 from shardrun.trainer.data.readers.text_files import read_lines
+from shardrun.trainer.util.errors import UserError
 
 _TAG = re.compile(r"O|[BIESLU]-\S+|[A-Z$#]+")
 _HEADERS = {(token, tag) for token in ("token", "word") for tag in ("tag", "label", "ner", "ner_tag")}

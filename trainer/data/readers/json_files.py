@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.yaml_text import MAX_NESTING
 from shardrun.trainer.data.fields import is_harmless
 from shardrun.trainer.data.readers.chat_keys import is_chat
 from shardrun.trainer.data.readers.rows import (
@@ -24,6 +22,8 @@ from shardrun.trainer.data.readers.rows import (
     listing,
 )
 from shardrun.trainer.data.readers.text_files import open_text, read_lines
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.yaml_text import MAX_NESTING
 
 # Keys under which a file's one object holds the rows.
 _WRAPPERS = ("data", "rows", "records", "examples", "items", "instances", "samples")

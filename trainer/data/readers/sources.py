@@ -12,8 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from shardrun.trainer.config.data import Source
-from shardrun.trainer.config.decoding import print_once
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.readers.arrow_files import choose_split, read_arrow, read_hub
 from shardrun.trainer.data.readers.conll import read_conll
 from shardrun.trainer.data.readers.json_files import holds_json_lines, read_json
@@ -22,6 +20,8 @@ from shardrun.trainer.data.readers.tables import known_header_names, read_delimi
 from shardrun.trainer.data.readers.text_files import choose_encoding, open_bytes, open_text, read_passages
 from shardrun.trainer.run.cache import file_digest, recall, remember
 from shardrun.trainer.run.outputs import without_outputs
+from shardrun.trainer.util.decoding import print_once
+from shardrun.trainer.util.errors import UserError
 
 _SPLIT_NAMES = {
     "train": ("train", "training", "train_sft"),

@@ -10,8 +10,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardrun.trainer.config.errors import UserError
-from shardrun.trainer.config.packages import require_package
 from shardrun.trainer.data.readers.rows import (
     MAX_ROW_CHARACTERS,
     TOO_LARGE,
@@ -21,6 +19,8 @@ from shardrun.trainer.data.readers.rows import (
     listing,
 )
 from shardrun.trainer.data.readers.text_files import open_text, read_lines
+from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.packages import require_package
 
 _HEADER_WITHIN_ROWS = 50
 _LONGEST_NAME = 60

@@ -9,9 +9,9 @@ from typing import IO, Any
 
 from xopen import xopen
 
-from shardrun.trainer.config.decoding import guess_encoding
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Reading, Row
+from shardrun.trainer.util.decoding import guess_encoding
+from shardrun.trainer.util.errors import UserError
 
 LAST_PASSAGE = "ends_the_file"
 """The column in which `read_passages` marks a file's last passage, which alone gets an EOS token."""

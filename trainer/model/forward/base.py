@@ -15,7 +15,7 @@ from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.data.examples import IGNORED, Example, Group
 from shardrun.trainer.distributed.mesh import ContextGroup
 from shardrun.trainer.distributed.ranks import Ranks
-from shardrun.trainer.model.forward.mixer_checks import check_mixers
+from shardrun.trainer.model.kernels.mixer_checks import check_mixers
 from shardrun.trainer.model.spec import ModelSpec
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from shardrun.trainer.batching.batcher import Inputs
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.data.examples import Example
-from shardrun.trainer.model.forward import liger
 from shardrun.trainer.model.forward.base import CrossEntropy, LogProbs
 from shardrun.trainer.model.forward.causal import CausalForward
-from shardrun.trainer.model.forward.head import LogitRule, head_log_probs, head_loss
 from shardrun.trainer.model.forward.label_logits import LabelLogits
+from shardrun.trainer.model.kernels import liger
+from shardrun.trainer.model.kernels.head import LogitRule, head_log_probs, head_loss
 from shardrun.trainer.model.skeleton import base_of
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.model.towers import body_of

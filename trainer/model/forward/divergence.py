@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from shardrun.trainer.model.forward.head import LogitRule
-from shardrun.trainer.model.forward.head_chunks import divergence_chunk_labels
 from shardrun.trainer.model.forward.label_logits import LabelLogits
-from shardrun.trainer.model.products import product
+from shardrun.trainer.model.kernels.cpu_matmul import product
+from shardrun.trainer.model.kernels.head import LogitRule
+from shardrun.trainer.model.kernels.head_chunks import divergence_chunk_labels
 
 
 class _WithGradients(torch.autograd.Function):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from shardrun.trainer.model.forward.head import LogitRule
+from shardrun.trainer.model.kernels.head import LogitRule
 
 
 class LabelLogits(NamedTuple):

@@ -16,13 +16,10 @@ from shardrun.trainer.batching.sequence_shards import shard_of
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.data.examples import Example
 from shardrun.trainer.distributed.mesh import ContextGroup
-from shardrun.trainer.model.forward.attention import PACKED
 from shardrun.trainer.model.forward.base import CrossEntropy, Forward, LogProbs, ModelRunner
 from shardrun.trainer.model.forward.causal import CausalForward
 from shardrun.trainer.model.forward.chunked import ChunkedForward
-from shardrun.trainer.model.forward.kernels import without_kernels
 from shardrun.trainer.model.forward.last_layer import LastMlpOnLabels
-from shardrun.trainer.model.forward.mixer_checks import check_mixers, without_state_kernels
 from shardrun.trainer.model.forward.packable import (
     config_objection,
     has_adapted_head,
@@ -32,6 +29,9 @@ from shardrun.trainer.model.forward.packable import (
 from shardrun.trainer.model.forward.packing_check import PackingCheck
 from shardrun.trainer.model.forward.rope_lengths import have_same_frequencies, switch_length
 from shardrun.trainer.model.forward.separate_states import SeparateStates
+from shardrun.trainer.model.kernels.attention import PACKED
+from shardrun.trainer.model.kernels.mixer_checks import check_mixers, without_state_kernels
+from shardrun.trainer.model.kernels.table import without_kernels
 from shardrun.trainer.model.recurrent import chunk_length, mixers_of
 from shardrun.trainer.model.skeleton import base_of, layers_of
 from shardrun.trainer.model.spec import ModelSpec

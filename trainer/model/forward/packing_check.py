@@ -13,10 +13,10 @@ from shardrun.trainer.batching.batcher import Inputs
 from shardrun.trainer.batching.prefixes import SHORTEST_PREFIX
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.data.examples import IGNORED, Example
-from shardrun.trainer.model.forward.attention import PACKED
 from shardrun.trainer.model.forward.base import CrossEntropy, Forward, ModelRunner
-from shardrun.trainer.model.forward.kernel_checks import first_line, relative_error
 from shardrun.trainer.model.forward.packable import NOT_REPLACEABLE, window_objection
+from shardrun.trainer.model.kernels.attention import PACKED
+from shardrun.trainer.model.kernels.checks import first_line, relative_error
 from shardrun.trainer.model.recurrent import mixers_of
 from shardrun.trainer.model.skeleton import base_of
 from shardrun.trainer.model.towers import set_attention

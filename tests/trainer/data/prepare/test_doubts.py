@@ -2,11 +2,11 @@
 
 import pytest
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data import row_sizes
 from shardrun.trainer.data.preferences import encoders
 from shardrun.trainer.data.prepare.splits import prepare_split
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import UserError
 from support.preparing import prepared
 from support.tiny import write_rows
 

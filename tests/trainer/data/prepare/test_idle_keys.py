@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 from support.preparing import prepared
 from support.tiny import make_model, write_rows
 

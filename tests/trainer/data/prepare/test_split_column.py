@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 from support.preparing import advice, prepared, texts
 from support.tiny import make_model, write_rows
 

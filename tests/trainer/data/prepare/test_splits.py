@@ -8,10 +8,10 @@ import types
 
 import pytest
 
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.prepare.splits import prepare_data, prepare_split
 from shardrun.trainer.data.readers import sources
 from shardrun.trainer.run import cache
+from shardrun.trainer.util.errors import UserError
 from support.preparing import prepared, texts
 from support.tiny import make_model, make_tokenizer, write_chats, write_rows
 

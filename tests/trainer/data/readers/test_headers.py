@@ -5,7 +5,7 @@ import re
 import openpyxl
 import pytest
 
-from shardrun.trainer.config.errors import UserError
+from shardrun.trainer.util.errors import UserError
 from support.preparing import prepared
 from support.tiny import make_model
 

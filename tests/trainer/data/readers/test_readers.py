@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from shardrun.trainer.config.data import Source
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.data.readers import json_files
 from shardrun.trainer.data.readers.rows import MAX_ROW_CHARACTERS, Reading, as_text, keyed
 from shardrun.trainer.data.readers.sources import find_parts
+from shardrun.trainer.util.errors import UserError
 
 KNOWN = frozenset({"prompt", "response", "text"})
 ROWS = [

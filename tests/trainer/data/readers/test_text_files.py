@@ -11,11 +11,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from shardrun.trainer.config.data import Source
-from shardrun.trainer.config.errors import UserError
 from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.data.readers.rows import Reading
 from shardrun.trainer.data.readers.sources import find_parts
+from shardrun.trainer.util.errors import UserError
 
 COMPRESSORS = {
     "gz": gzip.compress,

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 
 from shardrun.trainer.batching.packing import Packing, PrefixNode
 from shardrun.trainer.data.examples import IGNORED
-from shardrun.trainer.model.forward import attention, head
+from shardrun.trainer.model.kernels import attention, head
 from support import loading
-from support.examples import MIXED, compare, examples_of
+from support.oracles.examples import MIXED, compare, examples_of
 from support.runs import tiny_job
 from support.tiny import make_model
 

@@ -1,0 +1,1 @@
+"""Rows for causal language models. `detection` picks one of the `formats`, and `encoder` tokenizes its `records`."""

@@ -1,0 +1,57 @@
+"""Decides which embeddings a new adapter trains. Servers refuse an adapter with any, so it takes only those it must.
+
+They are those of added tokens, and of a new chat template's tokens unless the model knows them. It knows the tokens of
+its own template if it was tuned for chat. Some base models ship a template too, so there the embeddings are looked at.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from safetensors import safe_open
+
+from shardrun.trainer.model.loading.stored_weights import DTYPES, stored_tensors
+from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.run.files import read_json
+
+# A row that training never told apart is nearly zero, or nearly another unused row, by this share of a usual norm.
+_NEARLY = 0.05
+_ROWS_READ = 1024
+
+
+def _was_tuned_for_chat(spec: ModelSpec) -> bool:
+    """Whether the model already stops at the token that ends a turn."""
+    tokenizer = spec.tokenizer
+    own = read_json(spec.files.folder / "generation_config.json").get("eos_token_id")
+    stops = {tokenizer.hf.eos_token_id, *(own if isinstance(own, list) else [own])}
+    end = tokenizer.template and tokenizer.template.end_of_turn
+    return bool(end) and tokenizer.hf.convert_tokens_to_ids(end) in stops
+
+
+def _untrained(spec: ModelSpec, tokens: Sequence[int]) -> set[int]:
+    """Those of the tokens whose input or output embedding looks untrained. None do while the weights are not here."""
+    rows, found = spec.config.get_text_config().vocab_size, set[int]()
+    spare = [token for token in spec.tokenizer.hf.added_tokens_decoder if token < rows][:_ROWS_READ]
+    others = sorted({*tokens, *spare, *range(len(spec.tokenizer.hf), rows)[:_ROWS_READ]})
+    for tensor in stored_tensors(spec.files.folder).values():
+        if len(tensor.shape) != 2 or tensor.shape[0] != rows or tensor.dtype not in DTYPES:
+            continue
+        with safe_open(tensor.file, "pt") as file:
+            matrix = file.get_slice(tensor.name)
+            usual = matrix[rows // 4 : min(rows, rows // 4 + _ROWS_READ)].float().norm(dim=1).median()
+            compared = torch.cat([matrix[at : at + 1] for at in others]).float()
+        for token in tokens:
+            own = compared[others.index(token)]
+            distances = (compared - own).norm(dim=1)
+            distances[others.index(token)] = own.norm()
+            found |= {token} if distances.min() < _NEARLY * usual else set()
+    return found
+
+
+def tokens_to_train(spec: ModelSpec) -> tuple[int, ...]:
+    """The ids of the tokens whose embeddings train beside a new adapter. It is the same on every rank."""
+    tokenizer = spec.tokenizer
+    familiar = [token for token in tokenizer.trained_token_ids if token in tokenizer.familiar_ids]
+    if spec.settings.legacy or not familiar:
+        return tokenizer.trained_token_ids
+    known = set(familiar) - (set() if _was_tuned_for_chat(spec) else _untrained(spec, familiar))
+    return tuple(token for token in tokenizer.trained_token_ids if token not in known)

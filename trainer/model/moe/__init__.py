@@ -1,0 +1,1 @@
+"""Mixture-of-experts (MoE) layers. `layout` finds them in any family, and `experts` runs them."""

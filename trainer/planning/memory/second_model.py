@@ -1,0 +1,62 @@
+"""What a teacher, or a reference that is another model, adds to a plan's memory and FLOPs."""
+
+from dataclasses import replace
+
+from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.plan import Memory
+from shardrun.trainer.config.second_model import can_be_sharded, frozen_job, second_model_settings
+from shardrun.trainer.model.kernels.head_chunks import DIVERGENCE_COPIES, divergence_chunk_labels
+from shardrun.trainer.planning.memory.estimate import ModelStateBytes, predict_memory
+from shardrun.trainer.planning.memory.shape import MicroBatchShape, ModelShape
+from shardrun.trainer.planning.settings import Setup
+
+
+def with_second_model(memory: Memory, setup: Setup, load: MicroBatchShape) -> Memory:
+    """Adds the second model, if the job has one, to the memory that training its own takes.
+
+    A teacher is on the device throughout. A reference is loaded first and freed again, so the larger peak counts.
+    Either is sharded if the layout shards weights.
+    """
+    if (shape := setup.shape.second) is None:
+        return memory
+    settings, layout = second_model_settings(setup.job), setup.layout
+    own = replace(
+        setup,
+        job=frozen_job(setup.job, settings, None),
+        shape=shape,
+        selective=False,
+        activation_offload=False,
+    )
+    weights, buffers = own.gathered_bytes(shape.weights), 0.0
+    if layout.shards_weights and can_be_sharded(settings):
+        layer = max(map(own.gathered_bytes, shape.kinds_of_layer), default=0.0)
+        weights, buffers = weights / setup.shard_group, own.gathered_bytes(shape.outer) + 3 * layer
+    if settings.quantization != "none":
+        buffers += shape.largest_quantizable * (own.element_bytes + 4 * (setup.device.kind == "cpu"))
+    if not setup.job.objective.teacher:
+        # With every layer checkpointed, a pass holds about as much as one without gradients.
+        state = ModelStateBytes(weights, 0, 0, buffers, buffers, 0, 0)
+        alone = predict_memory(own, state, load, len(shape.layers), memory.capacity, memory.host_capacity)
+        return alone if alone.peak > memory.peak else memory
+    layer_pass = own.saved.largest(load)
+    chunk = min(load.tokens, divergence_chunk_labels(shape.vocabulary, setup.device.kind))
+    logits = 4 * DIVERGENCE_COPIES * chunk * shape.vocabulary
+    activations = round(2 * load.tokens * shape.hidden_size * own.element_bytes + max(layer_pass, logits))
+    added = round(weights) + activations + round(buffers)
+    changes = {
+        "weights": memory.weights + round(weights),
+        "activations": memory.activations + activations,
+        "overhead": memory.overhead + round(buffers),
+        "peak": memory.peak + added,
+        "host": memory.host + added * layout.processes_per_node * (setup.device.kind != "cuda"),
+    }
+    return memory.model_copy(update=changes)
+
+
+def teacher_flops(job: Job, shape: ModelShape, label_share: float) -> float:
+    """The FLOPs of the teacher's forward pass for one token, or 0 without a teacher."""
+    if not (job.objective.teacher and shape.second):
+        return 0.0
+    return 2 * (
+        shape.second.active_parameters + shape.second.vocabulary * shape.second.hidden_size * label_share
+    )

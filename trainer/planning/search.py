@@ -1,0 +1,199 @@
+"""The search, within one layout, for the settings that take the least time and fit in memory."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+from shardrun.trainer.config.plan import Memory
+from shardrun.trainer.planning import options
+from shardrun.trainer.planning.memory.estimate import ModelStateBytes, model_state, predict_memory
+from shardrun.trainer.planning.memory.second_model import with_second_model
+from shardrun.trainer.planning.memory.shape import MicroBatchShape
+from shardrun.trainer.planning.settings import Setup
+from shardrun.trainer.planning.step_time import StepTime, saturating_tokens
+
+HEADROOM = 0.07
+"""The share of each capacity that a plan leaves free, for the memory model's error."""
+_AS_FAST = 1.02
+"""Settings that take up to this many times the least time count as equally fast, and the simplest wins."""
+_GENERATION_BATCHES = 12
+
+
+def has_room(memory: Memory) -> bool:
+    """Whether the predicted peaks leave `HEADROOM` free on both the device and the host."""
+    usable = 1 - HEADROOM
+    return memory.peak <= usable * memory.capacity and memory.host <= usable * memory.host_capacity
+
+
+def fullness(memory: Memory) -> float:
+    """The predicted share of the capacity, on the device or on the host, whichever is higher."""
+    return max(memory.peak / memory.capacity, memory.host / memory.host_capacity)
+
+
+class Candidate(NamedTuple):
+    """Everything that the search chooses."""
+
+    setup: Setup
+    budget: int
+    """Tokens per micro-batch on each device."""
+    checkpointed: int
+    """The number of layers with activation checkpointing."""
+    generation_tokens: int = 0
+    """Tokens in a batch that an evaluation generates. The longest prompt always gets a batch."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """Varies what `options` allows in `base`, with the token budget and the number of checkpointed layers."""
+
+    base: Setup
+    time: StepTime
+    capacity: int
+    host_capacity: int
+    flash: bool
+    may_be_selective: bool
+    _states: dict[int, ModelStateBytes] = field(default_factory=dict)
+
+    def whole_share(self, setup: Setup) -> int:
+        """The budget at which a rank's share of any step is one micro-batch."""
+        return math.ceil(self.time.examples(setup) * self.time.lengths.longest / setup.context_parallel)
+
+    def usual_budget(self, setup: Setup) -> int:
+        """The budget that keeps the device busy."""
+        prefix = math.ceil(self.time.prefix / setup.context_parallel)
+        return min(saturating_tokens(setup) + prefix, self.whole_share(setup))
+
+    def _budgets(self, setup: Setup) -> list[int]:
+        """The usual budget, and the least one for each number of micro-batches, rising."""
+        if setup.job.execution.micro_batch_tokens != "auto":
+            return [setup.job.execution.micro_batch_tokens]
+        examples, usual = self.time.examples(setup), self.usual_budget(setup)
+        sizes = {math.ceil(examples / count) for count in range(1, examples + 1)}
+        # A budget below the longest example saves no memory.
+        least = min(usual, math.ceil(self.time.lengths.longest / setup.context_parallel))
+        return sorted({usual} | {max(least, self.time.budget_for(setup, size)) for size in sizes})
+
+    @cached_property
+    def _longest_generation(self) -> int:
+        """The tokens of the longest text that an evaluation generates, over its beams, or 0 if it generates none."""
+        job = self.base.job
+        evaluates = job.data.eval or job.data.test or job.data.eval_size
+        generates = evaluates and (job.eval.hooks or job.traits.encoder_decoder)
+        return (self.time.lengths.longest + job.eval.max_new_tokens) * job.eval.num_beams * bool(generates)
+
+    def with_room_to_generate(self, candidate: Candidate) -> Candidate:
+        """Sets `generation_tokens` to the most that fits, up to `_GENERATION_BATCHES` usual micro-batches."""
+        tokens = _GENERATION_BATCHES * saturating_tokens(candidate.setup) * bool(self._longest_generation)
+        while tokens > self._longest_generation and not self._fits(
+            candidate._replace(generation_tokens=tokens)
+        ):
+            tokens //= 2
+        return candidate._replace(generation_tokens=max(tokens, self._longest_generation))
+
+    def _largest_micro_batch(self, candidate: Candidate) -> MicroBatchShape:
+        setup, budget = candidate.setup, candidate.budget
+        lengths, prefix, ranks = self.time.lengths, self.time.prefix, setup.context_parallel
+        chunk = 1 if setup.state_kernels else setup.shape.state_chunk
+        tokens = max(min(budget, self.whole_share(setup)) * ranks, math.ceil(lengths.longest / chunk) * chunk)
+        targets, own = round(tokens * lengths.longest_target / lengths.longest), max(tokens - prefix, 0)
+        examples = math.ceil(own / max(lengths.mean - lengths.shared_prefix, 1))
+        examples = min(setup.job.train.global_batch_size, examples)
+        # The flash kernel takes a copy of the prefix for each example. Otherwise short examples share one.
+        copies = examples * prefix if self.flash else min(examples * prefix, prefix + 2 * own)
+        return MicroBatchShape(
+            math.ceil((tokens - targets) / ranks),
+            lengths.longest - lengths.longest_target,
+            targets,
+            (copies + own) // ranks if prefix else 0,
+            max(candidate.generation_tokens, self._longest_generation),
+        )
+
+    def memory(self, candidate: Candidate) -> Memory:
+        setup, checkpointed = candidate.setup, candidate.checkpointed
+        if setup.shard_group not in self._states:
+            self._states[setup.shard_group] = model_state(setup)
+        state, load = self._states[setup.shard_group], self._largest_micro_batch(candidate)
+        own = predict_memory(setup, state, load, checkpointed, self.capacity, self.host_capacity)
+        return with_second_model(own, setup, load)
+
+    def seconds(self, candidate: Candidate) -> float:
+        return self.time.seconds(candidate.setup, candidate.budget, candidate.checkpointed)
+
+    def _fits(self, candidate: Candidate) -> bool:
+        return has_room(self.memory(candidate))
+
+    def _setups(self, group: int, leanest: bool = False) -> Iterator[Setup]:
+        """Yields the setups with this shard group or, with `leanest`, only those that may need the least memory."""
+        lengths = self.time.lengths
+        for context in options.context_sizes(self.base, lengths.longest):
+            split = replace(self.base, shard_group=group, context_parallel=context)
+            tiles = options.tile_sizes(split, lengths)
+            tiles = tiles[:1] + tiles[1:][-1:] if leanest else tiles
+            for tile, offload in product(tiles, options.activation_offloads(split)):
+                setup = replace(split, tile_tokens=tile, activation_offload=offload)
+                for selective in options.selective_choices(setup, self.may_be_selective):
+                    yield replace(setup, selective=True) if selective else setup
+
+    def _leanest(self, group: int) -> Candidate:
+        candidates = (
+            Candidate(setup, self._budgets(setup)[0], options.layer_counts(setup)[-1])
+            for setup in self._setups(group, leanest=True)
+        )
+        return min(candidates, key=lambda candidate: fullness(self.memory(candidate)))
+
+    def _least_seconds(self, setup: Setup) -> float:
+        """A bound on the setup's time, since smaller micro-batches and checkpointing only add to it."""
+        pinned = setup.job.execution.micro_batch_tokens
+        budget = self.time.budget_for(setup, self.time.examples(setup)) if pinned == "auto" else pinned
+        return self.time.seconds(setup, budget, options.layer_counts(setup)[0])
+
+    def _hopeful(self, setup: Setup) -> Iterator[Candidate]:
+        """Yields, largest first, each budget that fits with every layer checkpointed, but with the fewest that are."""
+        budgets, layers = self._budgets(setup), options.layer_counts(setup)
+        count = bisect_left(budgets, True, key=lambda n: not self._fits(Candidate(setup, n, layers[-1])))
+        return (Candidate(setup, budget, layers[0]) for budget in reversed(budgets[:count]))
+
+    def _with_enough_checkpoints(self, candidate: Candidate) -> Candidate:
+        layers = options.layer_counts(candidate.setup)
+        enough = bisect_left(layers, True, key=lambda n: self._fits(candidate._replace(checkpointed=n)))
+        return candidate._replace(checkpointed=layers[enough])
+
+    def _complexity(self, candidate: Candidate) -> tuple[float, ...]:
+        setup, budget, checkpointed, _ = candidate
+        return (
+            setup.context_parallel,
+            setup.activation_offload,
+            setup.tile_tokens > 0,
+            -setup.shard_group,
+            checkpointed > 0,
+            setup.selective and not checkpointed,
+            abs(math.log(budget / self.usual_budget(setup))),
+            self.seconds(candidate),
+        )
+
+    def best(self) -> Candidate:
+        """The fastest candidate that fits or, if none does, the one that comes closest."""
+        groups = options.shard_groups(self.base)
+        if not self._fits(leanest := self._leanest(groups[0])):
+            return leanest
+        # The smaller a group, the more memory it needs.
+        count = bisect_left(groups, True, lo=1, key=lambda group: not self._fits(self._leanest(group)))
+        bounds = [
+            (self._least_seconds(setup), setup) for group in groups[:count] for setup in self._setups(group)
+        ]
+        found: list[tuple[float, Candidate]] = []
+        limit = math.inf
+        for bound, setup in sorted(bounds, key=lambda pair: pair[0]):
+            if bound > limit:
+                break
+            for hopeful in self._hopeful(setup):
+                if self.seconds(hopeful) > limit:
+                    break
+                candidate = self._with_enough_checkpoints(hopeful)
+                found.append((self.seconds(candidate), candidate))
+                limit = min(limit, _AS_FAST * found[-1][0])
+        return min((candidate for seconds, candidate in found if seconds <= limit), key=self._complexity)

@@ -1,0 +1,79 @@
+"""The settings that the memory model and the time model both read."""
+
+from dataclasses import dataclass
+
+from shardrun.trainer.config.job import Job, Precision
+from shardrun.trainer.config.plan import FusedKernel, Layout
+from shardrun.trainer.planning.device import Device
+from shardrun.trainer.planning.memory.shape import (
+    Activations,
+    LayerCosts,
+    ModelShape,
+    Numerics,
+    ParameterCounts,
+)
+
+# Bytes for each weight. NF4 adds an 8-bit scale for every 64 weights, and an fp32 one for every 256 scales.
+NF4_SCALE_BYTES = 1 / 64 + 4 / (64 * 256)
+_QUANTIZED_BYTES = {"4bit": 0.5 + NF4_SCALE_BYTES, "8bit": 1.001}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One way to run a job on a device, apart from the micro-batch's size and the number of checkpointed layers."""
+
+    job: Job
+    shape: ModelShape
+    device: Device
+    layout: Layout
+    precision: Precision
+    fused_attention: bool
+    chunked_loss: bool
+    """Whether the loss is computed in chunks, without the full logits."""
+    fused_kernels: tuple[FusedKernel, ...] = ()
+    selective: bool = False
+    """Whether layers that are not checkpointed whole recompute their norms and gated activations."""
+    state_kernels: bool = False
+    packed: bool = False
+    triton: bool = False
+    """Whether Triton is installed, as it is with Liger."""
+    shard_group: int = 1
+    context_parallel: int = 1
+    tile_tokens: int = 0
+    activation_offload: bool = False
+
+    @property
+    def activations(self) -> Activations:
+        variant = self.numerics, self.fused_attention
+        swapped = self.selective or self.fuses_layers
+        traced = (self.shape.fused_activations if swapped else {}).get(
+            variant, self.shape.activations[variant]
+        )
+        return traced.with_state_kernels if self.state_kernels else traced
+
+    @property
+    def saved(self) -> LayerCosts:
+        """What each layer keeps for the backward pass, less what tiles compute again."""
+        return self.activations.saved_when_tiled if self.tile_tokens else self.activations.saved
+
+    @property
+    def fuses_layers(self) -> bool:
+        return "rms_norm" in self.fused_kernels or "gated_activation" in self.fused_kernels
+
+    @property
+    def element_bytes(self) -> int:
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def numerics(self) -> Numerics:
+        if self.precision == "fp32":
+            return "fp32"
+        return "autocast" if self.layout.traits.library == "torch" else "half"
+
+    def frozen_bytes(self, weights: ParameterCounts) -> float:
+        each = _QUANTIZED_BYTES.get(self.job.model.quantization, self.element_bytes)
+        return weights.quantizable * each + (weights.frozen - weights.quantizable) * self.element_bytes
+
+    def gathered_bytes(self, weights: ParameterCounts) -> float:
+        """The bytes of these parameters when unsharded, with the trained ones in the compute dtype."""
+        return self.frozen_bytes(weights) + weights.trainable * self.element_bytes
