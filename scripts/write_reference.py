@@ -19,16 +19,15 @@ INTRODUCTION = """\
 <!-- Written by scripts/write_reference.py from trainer/config/job.py. -->
 # The job
 
-A job is a YAML or JSON file. Only `model.name` and `data.train` are required, and `--model` and `--data` can
-stand in for them. Any key can be set after the file:
-
-```
+```sh
 shardrun train examples/quickstart.yaml train.epochs=3 lora.r=32
 ```
 
-Paths in a file are relative to that file, and paths in overrides to the shell. A blank key takes its default.
-An unknown key is an error that suggests the nearest one. `execution` says how to run; it does not change what
-is learned, and may change on a resume.
+A job is a YAML or JSON file, and the command line can override any key. Only `model.name` and `data.train` are
+required. With `--model` and `--data`, which set those, you need no file.
+
+Paths in a file are relative to that file, and paths on the command line to the working directory. A blank key
+takes its default.
 
 For completion and checks in an editor, save the schema with `shardrun schema > job.schema.json` and start the
 job with this line:
@@ -42,7 +41,7 @@ job with this line:
 
 
 def choices(annotation: object) -> list[str]:
-    """Of a key that takes only named values."""
+    """Return the values of a key that takes only named values, or an empty list for any other key."""
     return list(typing.get_args(annotation)) if typing.get_origin(annotation) is typing.Literal else []
 
 

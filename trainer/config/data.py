@@ -69,9 +69,9 @@ class Data(Section):
     columns: Columns = {}
     """Maps a role, such as `prompt` or `score`, to its column or columns, by name or by number from 1."""
     ignore: Texts = []
-    """Fields that are known not to matter, such as `votes` or `answers.votes`. Rows are read without them."""
+    """Fields to leave out when rows are read, such as `votes` or `answers.votes`."""
     encoding: EncodingName | None = None
-    """The encoding of text files, such as `cp1251` or `shift_jis`, where detection is not enough."""
+    """The encoding of text files, such as `cp1251` or `shift_jis`, if the detected one is wrong."""
     header: AutoFlag = "auto"
     """Whether a table has a header. With `false` its first row is data, and `data.columns` takes numbers."""
     system: Text | None = None
@@ -89,9 +89,9 @@ class Data(Section):
     labels: Texts = []
     """Classification and tagging: the label names, in order. Absent: those of the training data."""
     problem: Literal["auto", "single-label", "multi-label", "regression"] = "auto"
-    """text-classification: what a row's label is. `auto` tells from the training labels."""
+    """text-classification: the kind of label. `auto` detects it from the training labels."""
     stratify: AutoFlag = "auto"
-    """text-classification: whether the hold-out takes its share of every class. `auto` is on for a new run."""
+    """text-classification: whether the hold-out is stratified by class. `auto` is on for a new run."""
     word_split: Literal["auto", "spaces", "punctuation"] = "auto"
     """Tagging: where `predict` cuts a text into words. `auto` is `punctuation` for character spans, else `spaces`."""
     source_language: Text | None = None
@@ -103,4 +103,4 @@ class Data(Section):
     max_target_length: Count = 256
     """seq2seq: the most tokens in a target."""
     stride: Whole | None = None
-    """Question answering and tagging: tokens that consecutive windows share."""
+    """Question answering and tagging: the overlap of windows. Absent: a quarter of `max_length`, at most 128."""

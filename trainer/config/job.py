@@ -51,7 +51,7 @@ class Model(Section):
     revision: Text | None = None
     """A branch, tag or commit. The run records the commit, so that a resume gets the same weights."""
     base: Text | None = None
-    """For an adapter's folder: the model that the adapter is applied to. Absent: the one that its config names."""
+    """The base model of the adapter in `model.name`. Absent: the one that the adapter's config names."""
     quantization: Literal["none", "8bit", "4bit"] = "none"
     """Quantizes the frozen weights to 8 bits, or to 4 (NF4, double quantization). Needs LoRA."""
     chat_template: Text | None = None
@@ -61,7 +61,7 @@ class Model(Section):
     add_tokens: Texts = []
     """Tokens to add to the vocabulary. Their embeddings are trained, with LoRA too."""
     freeze: Texts = []
-    """[Patterns](training.md#choosing-what-trains) of the parameters that a full fine-tune leaves as they are."""
+    """[Patterns](training.md#choosing-what-trains) of the parameters to freeze in a full fine-tune."""
     trust_remote_code: bool = False
     """Lets the model's repository run its own Python code."""
     config: dict[str, Any] = {}
@@ -82,15 +82,15 @@ class Lora(Section):
     targets: Annotated[Text | list[Text], expect("all-linear or a list of module names")] = "all-linear"
     """`all-linear`, or names or [patterns](training.md#choosing-what-trains) of modules. A list may hold both."""
     variant: Literal["plain", "rslora", "dora"] = "plain"
-    """`rslora` scales by `alpha / sqrt(r)`. `dora` also trains each output's magnitude, and is served merged."""
+    """`plain` is LoRA. `rslora` scales by `alpha / sqrt(r)`. `dora` also trains each output's magnitude."""
     expert_rank: Annotated[Auto | Whole, expect("auto or a whole number")] = "auto"
-    """The rank for each expert of a mixture. `auto` is `r` over the experts that a token uses; 0 leaves them alone."""
+    """The rank for each MoE expert. `auto` is `r` divided by the experts per token. With 0, none is adapted."""
     bias: Literal["none", "all", "lora_only"] = "none"
     """Which of the model's biases are trained too."""
     modules_to_save: Texts = []
     """Modules that are trained in full beside the adapters."""
     fresh: bool = False
-    """For an adapter's folder: merges that adapter into the base, and trains a new one with these settings."""
+    """Merges the adapter in `model.name` into its base, and trains a new one with these settings."""
 
 
 class Curriculum(Section):
@@ -112,7 +112,7 @@ class Train(Section):
     max_steps: Count | None = None
     """The number of optimizer steps. Overrides `epochs`. May be raised on a resume."""
     learning_rate: Amount | None = None
-    """The peak learning rate. Absent: 2e-4 with LoRA, else 2e-5; preferences and rewards have lower ones."""
+    """The peak learning rate. Absent: 2e-4 with LoRA, else 2e-5. Preference objectives have lower defaults."""
     optimizer: OptimizerName = "adamw"
     """`sgd` has no momentum. `adamw-8bit` and `adafactor` run on `single` and `ddp` only."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -126,20 +126,20 @@ class Train(Section):
     decay_ratio: Annotated[float, Field(gt=0, le=1)] = 0.1
     """wsd: the fraction of the steps over which the learning rate decays."""
     decay_steps: Count | None = None
-    """wsd: the number of those steps. Overrides `decay_ratio`."""
+    """wsd: the number of decay steps. Overrides `decay_ratio`."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.03
     """The fraction of the steps over which the learning rate warms up."""
     warmup_steps: Whole | None = None
     """The number of warm-up steps. Overrides `warmup_ratio`."""
     max_grad_norm: Amount = 1.0
-    """Gradients are clipped to this norm; 0 is no clipping."""
+    """Gradients are clipped to this norm; 0 turns clipping off."""
     seed: Whole = 42
     """Seeds the order of the examples, new weights and dropout."""
     class_weights: Annotated[
         Literal["balanced"] | dict[Text, Positive] | list[Positive] | None,
         expect("balanced, or a weight above zero for each label"),
     ] = None
-    """Classification and tagging: `balanced`, or weights by label or in the labels' order. For training only."""
+    """Classification and tagging: the training loss's weights. `balanced`, a mapping by label, or a list."""
     length_curriculum: Curriculum | None = None
     """causal-lm: truncates examples to a growing limit, always keeping a label."""
 
@@ -158,7 +158,7 @@ class Hook(Section):
     samples: Count | None = None
     """pass@k: generations for each row. Absent: the largest k."""
     temperature: Amount | None = None
-    """pass@k: the sampling temperature."""
+    """pass@k: the sampling temperature. Absent: 0.8, or 0 for one sample."""
     timeout: Positive = 5.0
     """Seconds that one generated program may run."""
 
@@ -171,7 +171,7 @@ class Eval(Section):
     hooks: Annotated[
         list[Hook], BeforeValidator(named("name"), json_schema_input_type=str | list[str | Hook])
     ] = []
-    """Metrics of generated text: names, or a name with options."""
+    """Metrics of generated text, as a list of hooks."""
     allow_code_execution: bool = False
     """Lets hooks run the code that the model writes."""
     best: Text | None = None
@@ -179,7 +179,7 @@ class Eval(Section):
     greater_is_better: bool | None = None
     """Whether a higher `eval.best` is better. Absent: true, except for losses, perplexity and `mse`."""
     patience: Count | None = None
-    """Finishes after this many evaluations in a row without a better `eval.best`, which is then `loss` if absent."""
+    """Ends the run after this many evaluations in a row without a better `eval.best`, or loss if that is absent."""
     max_new_tokens: Count = 128
     """The most tokens to generate for one input."""
     num_beams: Count = 1
@@ -206,7 +206,7 @@ class Checkpoint(Section):
     keep: Count = 2
     """How many of the newest checkpoints stay. The best one stays too."""
     accept_corrections: bool = False
-    """Lets a run resume although a newer shardrun has corrected how some of its rows are read."""
+    """Lets a run resume even though a newer shardrun reads some of its rows differently."""
 
 
 class Execution(Section):
@@ -215,31 +215,31 @@ class Execution(Section):
     backend: AutoOrBackend = "auto"
     """How the model is replicated or sharded across the ranks."""
     processes_per_node: AutoCount = "auto"
-    """Ranks on each node. `auto` is one per GPU. Without GPUs it is 1, and more gives CPU ranks."""
+    """Ranks on each node. `auto` is one per GPU, or fewer if only that fits, and 1 on a CPU."""
     nodes: AutoCount = "auto"
     """The number of machines."""
     offload: Literal[Auto, Offload] = "auto"
     """What is offloaded to host memory: the optimizer state, or the weights too."""
     shard_group: AutoCount = "auto"
-    """Ranks that share one copy of the model. Under `fsdp` it may be fewer than all: the copies are data parallel."""
+    """The number of ranks that shard one copy of the model. Only `fsdp` allows fewer than all."""
     context_parallel: AutoCount = "auto"
-    """Ranks that share each micro-batch, each holding a stretch of its tokens."""
+    """The number of ranks that split each micro-batch along the sequence."""
     precision: Literal[Auto, Precision] = "auto"
     """The dtype that the model computes in. Trained weights are always kept in fp32."""
     tf32: AutoFlag = "auto"
-    """Lets fp32 matrix products use tensor cores."""
+    """Lets fp32 matmuls use tensor cores."""
     attention: Literal[Auto, Attention] = "auto"
     """The attention kernel."""
     kernels: Literal[Auto, Kernels] = "auto"
-    """`fused`: LoRA in one function and, on a GPU, Liger's kernels. `plain`: the model's code, and LoRA in steps."""
+    """`fused`, which `auto` picks, uses the fused LoRA kernel and, on a GPU, Liger's. `plain` uses neither."""
     gradient_checkpointing: Annotated[
         Literal["auto", "selective"] | bool, expect("auto, selective, true or false")
     ] = "auto"
-    """Activation checkpointing: `true` every layer, `selective` only norms and gates, `auto` what memory requires."""
+    """`true` recomputes every layer, `selective` only norms and gates, and `auto` as much as memory requires."""
     activation_offload: AutoFlag = "auto"
     """Checkpoints every layer, and keeps the layers' inputs in host memory until the backward pass."""
     tile_tokens: Annotated[Auto | Whole, expect("auto or a whole number")] = "auto"
-    """MLPs and norms run on this many tokens at a time, and are recomputed. 0 runs them whole."""
+    """MLPs and norms run on this many tokens at a time, and are recomputed. 0 turns tiling off."""
     micro_batch_tokens: AutoCount = "auto"
     """Tokens per micro-batch on each device. A longer example gets a micro-batch of its own."""
     share_prefix: AutoFlag = "auto"
@@ -247,9 +247,9 @@ class Execution(Section):
     compile: bool = False
     """Compiles the model's layers with `torch.compile`."""
     data_workers: Annotated[Auto | Whole, expect("auto or a whole number")] = "auto"
-    """Processes that tokenize the data before training. With 0, the main process does it."""
+    """Processes that tokenize the data. `auto` is one per core, up to 8. With 0, the main process does it."""
     memory_limit: MemoryLimit = None
-    """The memory limit of each device, as a fraction or a size. On a CPU, of each rank's resident memory."""
+    """The memory limit of each device, as a fraction or a size. On a CPU, it applies to each rank."""
     host_memory_limit: MemoryLimit = None
     """The host memory limit of all the ranks of a node together, as a fraction or a size."""
     deepspeed_config: Text | None = None
@@ -270,7 +270,7 @@ class Slurm(Section):
     constraint: Text | None = None
     """Node features, as `sbatch --constraint` takes them."""
     time: Text | None = None
-    """The time limit of one allocation, as Slurm writes it (`4:00:00`). Absent: the partition's."""
+    """The time limit of one allocation, such as `4:00:00`, `1-12` or `90m`. Absent: the partition's."""
     gpus: Whole | None = None
     """GPUs over all nodes. Absent: the planner picks."""
     warning: Annotated[Auto | Count | Duration, expect("auto, seconds or a duration such as 5m")] = "auto"
@@ -280,7 +280,7 @@ class Slurm(Section):
     setup: Texts = []
     """Shell lines that run first, such as `module load cuda`."""
     sbatch: dict[str, Annotated[bool | Text, expect("a text, a number, true or false")]] = {}
-    """Any other `#SBATCH` option, by its long name."""
+    """Other `#SBATCH` options by their long names, such as `{mail-type: END, exclusive: true}`."""
 
 
 class Export(Section):
@@ -291,7 +291,7 @@ class Export(Section):
     hub: Text | None = None
     """A Hub repository to push `final/` to."""
     private: bool = True
-    """Whether the Hub repository is private. With `true`, one that exists and is public is refused."""
+    """Whether the Hub repository is private. With `true`, a push to a public repository is refused."""
 
 
 class Job(Section):
@@ -302,7 +302,7 @@ class Job(Section):
     objective: Annotated[
         ObjectiveSettings, BeforeValidator(from_bare_name, json_schema_input_type=str | ObjectiveSettings)
     ] = ObjectiveSettings(name="sft")
-    """The loss: a name, or these keys. Absent: `sft`, the labels' cross-entropy; for reward-model, `bradley-terry`."""
+    """The loss, as a name or as these keys. Absent: `sft` (cross-entropy), or `bradley-terry` for reward-model."""
     output: Text = ""
     """The run folder. Absent: `runs/train_<task>_<hash of the keys that a resume may not change>`."""
     name: Text = ""

@@ -73,29 +73,29 @@ class ObjectiveSettings(_Named):
     name: Text
     """`sft`, `dpo`, `kto`, `orpo`, `simpo`, `distill`, or your own `module:function` or `file.py:function`."""
     beta: Positive | None = None
-    """dpo and kto (0.1), simpo (2): the scale of the rewards. orpo (0.1): the weight of the odds ratio."""
+    """Scales the rewards in dpo, kto and simpo, and the odds-ratio term in orpo. Absent: 0.1, or 2 for simpo."""
     loss: Literal["sigmoid", "ipo", "hinge"] | None = None
     """dpo: `sigmoid`, the default, `ipo` or `hinge`."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] | None = None
-    """dpo with `sigmoid` (0): the probability that a pair is the wrong way round."""
+    """dpo with `sigmoid`: the probability that a pair is mislabelled. Absent: 0."""
     sft_weight: Amount | None = None
-    """dpo and distill (0): the weight of an added cross-entropy, of the chosen reply or of the labels."""
+    """dpo and distill: the weight of an added supervised loss. Absent: 0."""
     reference: SecondModel = None
     """dpo, kto and your own: the reference model. Absent: the model that the run starts from."""
     desirable_weight: Positive | None = None
-    """kto (1): the weight of the rows whose label is true."""
+    """kto: the weight of the rows whose label is true. Absent: 1."""
     undesirable_weight: Positive | None = None
-    """kto (1): the weight of the rows whose label is false."""
+    """kto: the weight of the rows whose label is false. Absent: 1."""
     gamma: Amount | None = None
-    """simpo (0.5): the margin that the chosen reply's reward should have."""
+    """simpo: the target margin between the chosen and the rejected reward. Absent: 0.5."""
     teacher: SecondModel = None
-    """distill, which needs it: the model to imitate, with the same vocabulary."""
+    """distill: the model to imitate. It is required, and must have the same vocabulary."""
     temperature: Positive | None = None
-    """distill (1): both models' logits are divided by it."""
+    """distill: the softmax temperature of both models. Absent: 1."""
     divergence: Literal["forward", "reverse"] | None = None
     """distill: `forward`, the default, is KL(teacher, student), and `reverse` is KL(student, teacher)."""
     mean_over: Literal["groups", "labels"] | None = None
-    """Your own: whether a step's summed loss is divided by its `groups`, the default, or by its `labels`."""
+    """Your own objective: averages the loss over a step's `groups` (its rows, the default) or its `labels`."""
 
     @model_validator(mode="before")
     @classmethod
