@@ -27,7 +27,7 @@ NEWEST = max(checkpoints.FORMAT_VERSION, run_folder.FORMAT_VERSION)
 STORED = Path(__file__).with_name("stored")
 
 
-@pytest.fixture(params=[*(f"format-{version}" for version in range(1, NEWEST + 1)), "format-1-checksums"])
+@pytest.fixture(params=[f"format-{version}" for version in range(1, NEWEST + 1)])
 def stored(request, tmp_path):
     """A model, its data, a run that was stopped at step 2, and the curve of the same job left to finish."""
     return copy_of_stored(request.param, tmp_path)
@@ -63,7 +63,7 @@ def test_a_run_keeps_the_names_the_adapters_and_the_quantization_that_it_began_w
     assert json.loads((run.final / "training_config.json").read_text())["model"]["legacy"]
 
 
-@pytest.mark.parametrize("name", ["format-1-checksums", "format-2", "format-3"])
+@pytest.mark.parametrize("name", ["format-2", "format-3"])
 def test_its_checksums_and_its_record_still_hold(tmp_path, name):
     folder = copy_of_stored(name, tmp_path)
     run = RunFolder.open(folder / "run")

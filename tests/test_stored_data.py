@@ -55,10 +55,23 @@ def test_corrected_rows_stop_a_resume_until_the_job_accepts_them(stored):
 
 
 def test_accepting_corrections_does_not_accept_other_data(stored):
+    run, accepting = RunFolder.open(stored / "flags"), {"checkpoint.accept_corrections": True}
+    launch(run.read_job().updated(accepting), stop_at=3)  # This checkpoint has the checksum of its sources.
+    checkpoint, older = checkpoint_path(run, 3), {"encoder_version": 2, "data_fingerprint": "other"}
+    write_state(checkpoint, read_state(checkpoint).model_copy(update=older))
+    with pytest.raises(UserError, match=r"now\. The cause is one of these corrections"):
+        launcher.train(run.job_file, {"checkpoint.accept_corrections": False})
     file = stored / "flags.jsonl"
-    file.write_text(file.read_text().replace(', "loss": false', "").replace("cat", "dog"))
-    with pytest.raises(UserError, match="trained on other examples"):
-        launcher.train(stored / "flags" / "job.yaml", {"checkpoint.accept_corrections": True})
+    file.write_text(file.read_text().replace("cat", "dog"))
+    with pytest.raises(UserError, match="trained on other examples: the contents"):
+        launcher.train(run.job_file, accepting)
+    assert "trained on other examples: the contents" in refusal("eval", run.path)
+
+
+def test_a_run_without_a_checksum_of_its_sources_says_that_they_may_have_changed(stored, capsys):
+    assert "Unless the data has changed" in refusal("train", stored / "flags" / "job.yaml")
+    launcher.evaluate(stored / "flags")
+    assert "Either the data has changed" in capsys.readouterr().err
 
 
 def test_a_run_from_before_split_columns_is_scored_on_the_rows_that_it_held_out(tiny_llama, tmp_path):

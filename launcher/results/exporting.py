@@ -25,8 +25,8 @@ from shardrun.trainer.run.files import read_json, write_json
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import README, RECORD_FILE, read_record, replacing_recorded
 from shardrun.trainer.run.progress import activity
-from shardrun.trainer.run.unrecorded import EXPORT_MARK
 from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.file_names import TRAINING_CONFIG
 from shardrun.trainer.util.text_table import visible
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def _check_target(run: RunFolder, job: Job, folder: Path) -> None:
     if place.exists() and not place.is_dir():
         raise UserError(f"--out: {folder} is a file. Give a folder.")
     files = run.exported_files(place)
-    if EXPORT_MARK not in files and any(".partial-" not in path.name for path in place.glob("*")):
+    if TRAINING_CONFIG not in files and any(".partial-" not in path.name for path in place.glob("*")):
         raise UserError(f"--out: {folder} is not empty, and is no earlier export. Give a new folder.")
     check_inputs_are_spared(job, [place / name for name in files], "The export", "Give --out another folder.")
 
@@ -105,7 +105,7 @@ def _copy_final(run: RunFolder, folder: Path) -> None:
             raise UserError(
                 f"The copy of {run.final / name} differs from it. Give --out a folder on another disk."
             )
-    write_json(folder / EXPORT_MARK, shareable(read_json(run.final / EXPORT_MARK)))
+    write_json(folder / TRAINING_CONFIG, shareable(read_json(run.final / TRAINING_CONFIG)))
     print("note: The export is a copy of final/, so its logits are not compared again.", file=sys.stderr)
 
 

@@ -15,25 +15,26 @@ from shardrun.trainer.checkpoint.base_model import fingerprint, without_adapter
 from shardrun.trainer.checkpoint.folder import CheckpointState
 from shardrun.trainer.checkpoint.integrity import newest_sound, verify
 from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_same_job
-from shardrun.trainer.config.auto_keys import as_begun
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import Overrides, load_job
-from shardrun.trainer.config.model_files import ModelFiles, class_names, find_model, held_base
+from shardrun.trainer.config.model_files import ADAPTER_CONFIG, ModelFiles, class_names, find_model, held_base
 from shardrun.trainer.export.sharing import LINEAGE_FILE
 from shardrun.trainer.run.cache import remembered_checksum
 from shardrun.trainer.run.disk import writing_to
 from shardrun.trainer.run.files import damaged_file, read_json
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.migrations import job_as_begun
 from shardrun.trainer.run.ownership import RECORD_FILE, Record, read_record
 from shardrun.trainer.tasks.starting_model import starting_files
 from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.file_names import TRAINING_CONFIG
 
 if TYPE_CHECKING:
     from shardrun.trainer.model.spec import ModelSpec
 
 TEMPORARY_REMEDY = "Set TMPDIR to a folder that has room."
 TO_USE = "to use this run, or train it again with --restart"
-_DESCRIPTIONS = ("training_config.json", "metrics.json", LINEAGE_FILE)
+_DESCRIPTIONS = (TRAINING_CONFIG, "metrics.json", LINEAGE_FILE)
 
 
 class Checkpoint(NamedTuple):
@@ -44,10 +45,10 @@ class Checkpoint(NamedTuple):
 
 
 def job_of(run: RunFolder, overrides: Overrides = ()) -> Job:
-    """Load the run's job, with overrides applied and its open keys as the run settled them."""
+    """Load the run's job, with overrides applied and its `auto` keys as the run resolved them."""
     state = checkpoints.newest_state(run)
-    begun = state.job if state else read_json(run.final / "training_config.json")
-    return as_begun(load_job(run.read_job().to_dict(), overrides), begun)
+    begun = state.job if state else read_json(run.final / TRAINING_CONFIG)
+    return job_as_begun(load_job(run.read_job().to_dict(), overrides), begun)
 
 
 def is_finished(run: RunFolder) -> bool:
@@ -203,7 +204,7 @@ def job_for_result(run: RunFolder, job: Job, checkpoint: str | None, base: bool)
             "chat_template": None,
             "add_tokens": [],
         }
-        adapter = (folder / "adapter_config.json").exists()
+        adapter = (folder / ADAPTER_CONFIG).exists()
         changes |= {} if adapter else {"quantization": "none"}
         # The adapter's config has the path of the run folder as it was, and the run may have moved since.
         held = held_base(run.path) if adapter else None

@@ -52,9 +52,9 @@ def _split(subject: Subject, job: Job, own_rows: bool) -> StoredSplit:
     check_hooks_on(job, encoder.tokenizer)
     data = prepare_data(job, encoder) if own_rows else None
     if subject.run:
-        check_rows(subject.run, job, spec, data)
         if data and (as_then := with_own_splits(subject.run, job, data)) != job:
             data = prepare_data(as_then, row_encoder(as_then, spec))
+        check_rows(subject.run, job, spec, data)
     split = (
         data.eval if data else prepare_split(job, encoder, job.data.eval, subject.label_names, notify=_note)
     )

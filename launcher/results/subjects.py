@@ -12,12 +12,13 @@ from shardrun.trainer.checkpoint.run_identity import RunIdentity
 from shardrun.trainer.config.data import Data
 from shardrun.trainer.config.job import Job, Model
 from shardrun.trainer.config.job_file import Overrides, load_job
-from shardrun.trainer.config.model_files import ModelFiles, class_names, find_model
+from shardrun.trainer.config.model_files import ADAPTER_CONFIG, ModelFiles, class_names, find_model
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.migrations import build_keys
 from shardrun.trainer.run.ownership import RECORD_FILE, read_record
-from shardrun.trainer.run.unrecorded import EXPORT_MARK
 from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.file_names import TRAINING_CONFIG
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _NO_DATA = "/no/training/data"
@@ -71,7 +72,7 @@ def _as_trained(trained: Mapping[str, Any], is_adapter: bool) -> dict[str, Any]:
     reading["columns"] = _section(data, "columns") | _section(source, "columns")
     if source.get("header") is not None:
         reading["header"] = source["header"]
-    model_keys = {"template_args", *(("quantization", "config", "legacy") if is_adapter else ())}
+    model_keys = {"template_args", *(("quantization", "config", *build_keys(model)) if is_adapter else ())}
     hooks = [hook for hook in settings.get("hooks") or () if isinstance(hook, dict)]
     return {
         "task": trained.get("task"),
@@ -110,7 +111,7 @@ def _standalone(name: str, overrides: Overrides) -> Subject:
     if files.adapter and (record := read_record(folder / RECORD_FILE)):
         models.check_base_of_adapter(files, RunIdentity.stored_in(record), folder)
     config = read_json(folder / "config.json") or read_json(files.folder / "config.json")
-    trained = read_json(folder / EXPORT_MARK)
+    trained = read_json(folder / TRAINING_CONFIG)
     values = _as_trained(trained, bool(files.adapter)) if "task" in trained else _from_config(config, files)
     values |= {key: values.get(key, {}) | placed[key] for key in placed} | {"lora": bool(files.adapter)}
     job = load_job(values, overrides)
@@ -130,7 +131,7 @@ def _model_overrides(overrides: Overrides) -> Overrides:
 def open_subject(name: str, overrides: Overrides = ()) -> Subject:
     """Open a run's folder, an exported folder or a Hub id, or raise `UserError`."""
     path = Path(name).expanduser()
-    is_model = any((path / file).is_file() for file in ("config.json", "adapter_config.json"))
+    is_model = any((path / file).is_file() for file in ("config.json", ADAPTER_CONFIG))
     if is_model and not (path / "job.yaml").is_file():
         return _standalone(str(path.absolute()), overrides)
     # `runs/typo` has the form of a Hub id, but its first part is a folder here.

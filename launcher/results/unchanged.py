@@ -7,14 +7,15 @@ from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.objectives import objective_class
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.ownership import print_note
 from shardrun.trainer.tasks.identity import objective_inputs, tokenizer_checksums
 from shardrun.trainer.tasks.second_model import find_second_model
 
 
 def with_own_splits(run: RunFolder, job: Job, data: PreparedData) -> Job:
     """Return the job that gives the hold-out which the run had, where a later correction would give it other rows."""
-    newer = RunIdentity.of_run(run).corrections_since(data)
-    fields = [correction.ignored_before for correction in newer if correction.ignored_before]
+    corrections = RunIdentity.of_run(run).corrections_for(job.task, data)
+    fields = [each.ignored_field for each in corrections if each.ignored_field in data.split_columns]
     return job.updated({"data.ignore": [*job.data.ignore, *fields]}) if fields else job
 
 
@@ -24,9 +25,16 @@ def check_rows(run: RunFolder, job: Job, spec: ModelSpec, data: PreparedData | N
     if job.model != own.model:  # An override asks for another reading on purpose.
         return
     RunIdentity(tokenizer=tokenizer_checksums(spec)).check(stored, run.path, models.TO_USE)
-    if data and job.data == own.data and not stored.corrections_since(data):
+    if data is None or job.data != own.data:
+        return
+    if not stored.corrections_for(job.task, data):
         purpose = "to score the rows that the run held out, or pass --data FILE"
         RunIdentity(data_fingerprint=data.fingerprint).check(stored, run.path, purpose)
+    elif stored.data_fingerprint and not stored.sources_checksum:
+        print_note(
+            f"note: {run.path} was trained on other examples than its rows give now. Either the data has changed, "
+            "or shardrun has since corrected how such rows are read."
+        )
 
 
 def check_objective(run: RunFolder, job: Job) -> None:

@@ -17,7 +17,6 @@ from shardrun.launcher.runs.restarting import files_of_run
 from shardrun.launcher.runs.starting_point import home_of
 from shardrun.trainer.checkpoint import folder as checkpoints
 from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_resume, check_same_job
-from shardrun.trainer.config.auto_keys import as_begun
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import (
     ADAPTER_WEIGHTS,
@@ -34,6 +33,7 @@ from shardrun.trainer.planning.memory.saving import checkpoint_bytes
 from shardrun.trainer.run.cache import remembered_checksum
 from shardrun.trainer.run.disk import free_bytes, writing_to
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.migrations import job_as_begun
 from shardrun.trainer.run.ownership import Notify, print_note
 from shardrun.trainer.tasks.starting_model import is_fresh, named_files, own_files
 from shardrun.trainer.util.errors import UserError, missing_extra
@@ -53,7 +53,7 @@ class CheckedJob:
     """A job that has passed the checks, with its model's spec and its prepared data."""
 
     job: Job
-    """The job, with `model.revision` resolved to a commit and its open keys settled."""
+    """The job, with `model.revision` pinned to a commit and its `auto` keys resolved."""
     asked_revision: str | None
     """`model.revision` as the user gave it."""
     spec: ModelSpec
@@ -173,7 +173,7 @@ def preflight(
     state = checkpoints.read_state(resume_from) if resume_from else None
     job = with_second_model_pinned(job, Job.model_validate(state.job) if state else None)
     if resume_from and state:
-        job = as_begun(_with_recorded_model(job, state), state.job)
+        job = job_as_begun(_with_recorded_model(job, state), state.job)
         # A tag and its commit cannot be compared yet.
         check_same_job(resume_from, state, job.updated({"model.revision": state.job["model"]["revision"]}))
 

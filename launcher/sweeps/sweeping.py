@@ -87,7 +87,8 @@ def _warn_of_scores(grid: Grid, notify: Notify) -> None:
 def _check_begun(job: Job, checkpoint: Path | None, notify: Notify) -> CheckedJob:
     """Check a run that has begun. If it cannot go on as it began, its scores cannot be ranked with the others'."""
     run, checked = RunFolder.of(job), preflight(job, checkpoint, notify=notify)
-    if checkpoint is None and not (stored := RunIdentity.of_run(run)).corrections_since(checked.data):
+    stored = RunIdentity.of_run(run)
+    if checkpoint is None and not stored.corrections_for(job.task, checked.data):
         RunIdentity(data_fingerprint=checked.data.fingerprint).check(stored, run.path)
     return checked
 

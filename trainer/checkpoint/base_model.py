@@ -15,7 +15,9 @@ from shardrun.trainer.config.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS,
 from shardrun.trainer.run.cache import remembered_checksum
 from shardrun.trainer.run.checksums import checksum, map_files
 from shardrun.trainer.run.files import read_json
+from shardrun.trainer.run.migrations import comparable_checksums
 from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.file_names import TRAINING_CONFIG
 from shardrun.trainer.util.user_code import source_checksum
 
 if TYPE_CHECKING:
@@ -24,9 +26,7 @@ if TYPE_CHECKING:
 _ADAPTER = "adapter/"
 _COMMIT = "commit"
 _CODE = "code/"
-OVERRIDES = _ADAPTER + "overrides"
-# What format 3 added. An identity that was stored without one of these kinds is not compared in it.
-_NEWER_KINDS = (_CODE, OVERRIDES, "imported module ")
+_OVERRIDES = _ADAPTER + "overrides"
 # Keys that say where a config came from, or what is cached, and nothing about what the model computes.
 _INCIDENTAL_KEYS = (
     "_name_or_path", "transformers_version", "use_cache", "peft_version", "base_model_name_or_path", "revision",
@@ -69,7 +69,7 @@ def fingerprint(files: ModelFiles, ranks: Ranks | None = None) -> dict[str, str]
     if files.adapter:
         paths |= {_ADAPTER + name: files.adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
     if files.overrides:
-        found[OVERRIDES] = checksum(json.dumps(files.overrides, sort_keys=True).encode())
+        found[_OVERRIDES] = checksum(json.dumps(files.overrides, sort_keys=True).encode())
     mine = list(paths)[ranks.rank :: ranks.world_size] if ranks else list(paths)
     share = dict(zip(mine, map_files(_content, (paths[name] for name in mine)), strict=True))
     for part in ranks.all_gather(share) if ranks else [share]:
@@ -86,9 +86,8 @@ def changed_names(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """The names whose checksums differ. Empty if either side has none: it was not stored, or is not asked for."""
     if not then or not now:
         return []
-    unknown = [kind for kind in _NEWER_KINDS if not any(kind in name for name in then)]
-    names = (name for name in {**then, **now} if not any(kind in name for kind in unknown))
-    return sorted(name for name in names if then.get(name) != now.get(name))
+    now = comparable_checksums(now, then)
+    return sorted(name for name in {*then, *now} if then.get(name) != now.get(name))
 
 
 def describe_change(
@@ -100,8 +99,8 @@ def describe_change(
         return f"{name} has changed"
     if _COMMIT in changed:
         return f"{files.name} was at commit {then.get(_COMMIT)}, and is now at {now.get(_COMMIT)}"
-    if files.adapter and name == OVERRIDES:
-        return f"the model.config in {files.adapter / 'training_config.json'} has changed"
+    if files.adapter and name == _OVERRIDES:
+        return f"the model.config in {files.adapter / TRAINING_CONFIG} has changed"
     if files.adapter and name.startswith(_ADAPTER):
         return f"{files.adapter / name.removeprefix(_ADAPTER)} has changed"
     return f"{files.folder / name.removeprefix(_CODE)} {'has changed' if name in now else 'is missing'}"

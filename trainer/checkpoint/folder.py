@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from shardrun.trainer.config.job import Job
+from shardrun.trainer.run import migrations
 from shardrun.trainer.run.checksums import is_sealed, sealed
 from shardrun.trainer.run.events import Event
 from shardrun.trainer.run.files import read_json, sync, to_json, write_json
@@ -53,22 +54,26 @@ class CheckpointState(BaseModel):
     best: Best | None = None
     job_fingerprint: str
     data_fingerprint: str
-    encoder_version: int = 2
-    """The `ENCODER_VERSION` that read the data. The default is that of the checkpoints that do not record it."""
+    encoder_version: int
+    sources_checksum: str = ""
     label_names: list[str] = []
     job: dict[str, Any]
     tensors: dict[str, str] = {}
-    """In format 1, maps `<key>/<parameter name>` to the file that holds that full tensor. Others have an `index`."""
+    """For a checkpoint without an `index.json`: the file that holds each whole tensor."""
     files: dict[str, Written] = {}
-    """Each of the checkpoint's other files, with its checksum. Empty in a checkpoint from before checksums."""
+    """Each of the checkpoint's other files, with its checksum."""
     base_model: dict[str, str] = {}
-    """The `base_model.fingerprint` of the model that the run began from. Empty in such a checkpoint too."""
+    """The `base_model.fingerprint` of the model that the run began from."""
     objective_inputs: dict[str, str] = {}
     """A checksum of the user's objective, and of each file of a teacher or another reference, by what it is."""
     tokenizer: dict[str, str] = {}
-    """A checksum of each of the tokenizer's files, and of the chat template. Empty before format 3."""
+    """A checksum of each of the tokenizer's files, and of the chat template."""
     best_hooks: dict[str, str] = {}
     """A checksum of the code of each of the user's hooks, if `eval.best` is a score of theirs."""
+    rounded_adapter_output: bool = Field(False, exclude=True)
+    """Whether the steps so far rounded a LoRA layer's output to 16 bits before adding it to the base layer's."""
+    rope_followed_micro_batch: bool = Field(False, exclude=True)
+    """Whether the steps so far took dynamic RoPE's frequencies from the longest example of each micro-batch."""
 
 
 def checkpoint_path(run: RunFolder, step: int) -> Path:
@@ -144,18 +149,18 @@ def read_state(folder: Path) -> CheckpointState:
         raise DamagedCheckpoint(folder, f"{STATE_FILE} cannot be read") from None
     if isinstance(version := values.get("format"), int) and version > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a newer shardrun (format {version}). Upgrade to open it.")
-    if (version not in (None, 1) or values.keys() & {"files", "checksum"}) and not is_sealed(values):
+    if migrations.must_be_sealed(values) and not is_sealed(values):
         raise DamagedCheckpoint(folder, f"{STATE_FILE} does not match its checksum")
     try:
-        state = CheckpointState.model_validate(values)
+        state = CheckpointState.model_validate(migrations.checkpoint_state(folder, values))
         Job.model_validate(state.job)
     except ValidationError:
         if is_sealed(values):
             raise UserError(f"{folder} was written by a newer shardrun. Upgrade to open it.") from None
         raise DamagedCheckpoint(folder, f"{STATE_FILE} is {'not valid' if values else 'missing'}") from None
-    if not (state.files or state.tensors):
+    if not state.files:
         raise DamagedCheckpoint(folder, f"{STATE_FILE} is not valid")
-    if not all(map(is_inside, [*state.files, *state.tensors.values()])):
+    if not all(map(is_inside, state.files)):
         raise DamagedCheckpoint(folder, f"{STATE_FILE} names a file outside it")
     return state
 

@@ -9,9 +9,10 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardrun.trainer.checkpoint.folder import INDEX_FILE, CheckpointState, DamagedCheckpoint
+from shardrun.trainer.run import migrations
 from shardrun.trainer.run.checksums import checksum
 
 WEIGHTS = "weight/"
@@ -21,8 +22,7 @@ WEIGHTS = "weight/"
 class Pieces(NamedTuple):
     """Where one tensor is stored."""
 
-    shape: tuple[int, ...] | None
-    """None in format 1, where each tensor is one piece and only its file knows its shape."""
+    shape: tuple[int, ...]
     starts: list[int]
     """The first element of each piece, in order. A piece ends where the next one starts."""
     files: list[str]
@@ -52,10 +52,9 @@ def index_text(shapes: Mapping[str, tuple[int, ...]], contents: Mapping[str, Map
     return json.dumps({"files": list(numbers), "tensors": tensors}, separators=(",", ":"))
 
 
-def read_index(folder: Path, state: CheckpointState) -> dict[str, Pieces]:
-    """Returns the pieces of each tensor of a checkpoint in any format, or raises `DamagedCheckpoint`."""
-    if state.format == 1:
-        return {name: Pieces(None, [0], [file]) for name, file in state.tensors.items()}
+def _stored_index(folder: Path, state: CheckpointState) -> dict[str, Any]:
+    if state.tensors:
+        return migrations.index_of_whole_tensors(folder, state.tensors)
     try:
         text = (folder / INDEX_FILE).read_bytes()
     except FileNotFoundError:
@@ -64,7 +63,12 @@ def read_index(folder: Path, state: CheckpointState) -> dict[str, Pieces]:
         raise DamagedCheckpoint(folder, f"{INDEX_FILE} cannot be read ({error.strerror})") from None
     if INDEX_FILE not in state.files or checksum(text) != state.files[INDEX_FILE].checksum:
         raise DamagedCheckpoint(folder, f"{INDEX_FILE} fails its checksum")
-    index = json.loads(text)
+    return json.loads(text)
+
+
+def read_index(folder: Path, state: CheckpointState) -> dict[str, Pieces]:
+    """Returns the pieces of each tensor of a checkpoint, or raises `DamagedCheckpoint`."""
+    index = _stored_index(folder, state)
     files = index["files"]
     if not state.files.keys() >= set(files):
         raise DamagedCheckpoint(folder, f"{INDEX_FILE} names a file that is not the checkpoint's")

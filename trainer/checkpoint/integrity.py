@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 def _damage(folder: Path, state: CheckpointState, name: str) -> str | None:
     try:
-        if written := state.files.get(name):
-            return None if file_checksum(folder / name) == written.checksum else f"{name} fails its checksum"
+        if checksum := state.files[name].checksum:
+            return None if file_checksum(folder / name) == checksum else f"{name} fails its checksum"
         # Without a checksum, only a damaged header or a wrong length shows.
         with safe_open(folder / name, "numpy") as tensors:
             stored = set(tensors.keys())
@@ -44,9 +44,7 @@ def verify(folder: Path, ranks: Ranks | None = None, weights_only: bool = False)
     """Returns a checkpoint's state, or raises `DamagedCheckpoint`. With `ranks` it is a collective, and all raise."""
     state = read_state(folder)
     index = read_index(folder, state)
-    ordered = sorted(
-        set(files_of_weights(index) if weights_only else [*state.tensors.values(), *state.files])
-    )
+    ordered = sorted(set(files_of_weights(index) if weights_only else state.files))
     causes = map_files(
         partial(_damage, folder, state), ordered[ranks.rank :: ranks.world_size] if ranks else ordered
     )

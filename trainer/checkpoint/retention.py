@@ -25,10 +25,7 @@ ASIDE_FOLDER = r"(superseded|damaged)-\d{8}-\d{6}(-\d+)?"
 
 def recorded_files(folder: Path, state: CheckpointState) -> dict[str, Written]:
     """Returns the files of a checkpoint whose state has just been read, with `state.json` last."""
-    # Before checksums, a checkpoint had only the names of its tensors' files.
-    named = [name for name in dict.fromkeys(state.tensors.values()) if (folder / name).is_file()]
-    files = state.files or {name: Written.of(folder / name, read=False) for name in named}
-    return files | {STATE_FILE: Written.of(folder / STATE_FILE)}
+    return state.files | {STATE_FILE: Written.of(folder / STATE_FILE)}
 
 
 def publish_checkpoint(draft: Path, folder: Path, notify: Notify = print_note) -> None:

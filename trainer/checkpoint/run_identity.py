@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from shardrun.trainer.checkpoint.base_model import changed_names, describe_change
 from shardrun.trainer.checkpoint.folder import CheckpointState, newest_state
-from shardrun.trainer.config.auto_keys import as_begun
 from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import ModelFiles
-from shardrun.trainer.data.corrections import CORRECTIONS, Correction
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.migrations import Correction, corrections_since, job_as_begun
 from shardrun.trainer.run.ownership import RECORD_FILE, Record, read_record
 from shardrun.trainer.util.errors import UserError
 
@@ -28,6 +27,9 @@ Checksums = Mapping[str, str]
 
 CODE = "The code of "
 _TO_RESUME = "to resume, set another `output`, or pass --restart"
+_STORED_FIELDS = (
+    "objective_inputs", "base_model", "tokenizer", "data_fingerprint", "encoder_version", "sources_checksum",
+)  # fmt: skip
 _FINDINGS = {
     "job": "{trained} belongs to another job: {what}.",
     "objective_inputs": "{what} has changed since {trained} was saved.",
@@ -53,7 +55,9 @@ class RunIdentity:
     data_fingerprint: str = ""
     """The examples of every split, as tokens."""
     encoder_version: int = 0
-    """The version of the code that read the rows, which tells whether a correction explains other examples."""
+    """The version of the code that read the rows."""
+    sources_checksum: str = ""
+    """The files that the rows were read from. With `encoder_version`, it tells why the examples have changed."""
     best_hooks: Checksums = field(default_factory=dict)
     """The code of the user's hooks, by name, if one of them gives the score that picks the best step."""
     files: ModelFiles | None = field(default=None, compare=False)
@@ -62,14 +66,7 @@ class RunIdentity:
     @classmethod
     def stored_in(cls, source: CheckpointState | Record) -> RunIdentity:
         """The identity in a checkpoint's state or in an export's record, which has no job."""
-        # Before format 3, the name of the user's objective had its whole path.
-        inputs = {
-            CODE + Path(name.removeprefix(CODE)).name if name.startswith(CODE) else name: value
-            for name, value in source.objective_inputs.items()
-        }
-        identity = cls(
-            {}, inputs, source.base_model, source.tokenizer, source.data_fingerprint, source.encoder_version
-        )
+        identity = cls(**{name: getattr(source, name) for name in _STORED_FIELDS})
         if isinstance(source, Record):
             return identity
         # Until a step has been picked, a hook may still be corrected.
@@ -82,20 +79,14 @@ class RunIdentity:
 
     def as_fields(self) -> dict[str, Any]:
         """The fields that a checkpoint's state and an export's record both have."""
-        return {
-            "objective_inputs": dict(self.objective_inputs),
-            "base_model": dict(self.base_model),
-            "tokenizer": dict(self.tokenizer),
-            "data_fingerprint": self.data_fingerprint,
-            "encoder_version": self.encoder_version,
-        }
+        return {name: getattr(self, name) for name in _STORED_FIELDS}
 
     def differences(self, stored: RunIdentity) -> dict[str, str]:
         """Says what differs from the stored identity, by the name of each part that does."""
         found = {}
         if self.job and stored.job:
             then, now = (
-                as_begun(Job.model_validate(dict(job)), stored.job) for job in (stored.job, self.job)
+                job_as_begun(Job.model_validate(dict(job)), stored.job) for job in (stored.job, self.job)
             )
             found["job"] = "; ".join(changed_keys(then, now))
         if names := changed_names(stored.objective_inputs, self.objective_inputs):
@@ -119,18 +110,17 @@ class RunIdentity:
             finding = _FINDINGS[part].format(trained=trained, what=what)
             raise UserError(f"{finding} {'Undo that' if part == 'job' else 'Restore that'} {purpose}.")
 
-    def corrections_since(self, data: PreparedData) -> dict[Correction, int]:
-        """The corrections to these rows that were made after this identity was stored, with their training rows."""
-        counts = {CORRECTIONS[name]: rows for name, rows in data.corrections.items()}
-        return {
-            correction: rows
-            for correction, rows in counts.items()
-            if correction.version > self.encoder_version
-        }
+    def corrections_for(self, task: str, data: PreparedData) -> list[Correction]:
+        """The later corrections that may explain why `data` has other examples than this stored identity.
 
-
-def _described(correction: Correction, rows: int) -> str:
-    return f"{correction.description} ({f'{rows:,} of the training rows' if rows else 'held-out rows only'})"
+        There are none if the examples are the same, or if the sources are known to have changed.
+        """
+        if self.data_fingerprint == data.fingerprint or self.sources_checksum not in (
+            "",
+            data.sources_checksum,
+        ):
+            return []
+        return corrections_since(self.encoder_version, task)
 
 
 def check_same_job(folder: Path, state: CheckpointState, job: Job) -> None:
@@ -147,11 +137,13 @@ def check_resume(
     stored = RunIdentity.stored_in(state)
     # The examples show more exactly than its files whether the tokenizer has changed in a way that matters.
     identity = replace(identity, tokenizer={})
-    if stored.data_fingerprint != data.fingerprint and (newer := stored.corrections_since(data)):
+    if corrections := stored.corrections_for(identity.job["task"], data):
         if not identity.job["checkpoint"]["accept_corrections"]:
+            cause = "The cause" if stored.sources_checksum else "Unless the data has changed, the cause"
             lines = [
-                f"{folder} was trained before shardrun corrected how some of these rows are read:",
-                *(f"  {_described(correction, rows)}" for correction, rows in newer.items()),
+                f"{folder} was trained on other examples than these rows give now. {cause} is one of these "
+                "corrections to how shardrun reads rows:",
+                *(f"  {correction.description}" for correction in corrections),
                 "To go on from it with the corrected rows, set checkpoint.accept_corrections=true; the curve will "
                 "differ from here on. To train on them from the start, pass --restart. `eval` and `export` work as "
                 "they are.",

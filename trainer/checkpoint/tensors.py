@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors, in any format. A rank reads only the pieces that overlap its own shards."""
+"""Reads a checkpoint's tensors. A rank reads only the pieces that overlap its own shards."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,7 +29,7 @@ class SavedTensors:
 
     def __init__(self, folder: Path, state: CheckpointState) -> None:
         self._folder, self._index = folder, read_index(folder, state)
-        largest = max((file.size for file in state.files.values()), default=_MAPPED_BYTES)
+        largest = max(file.size for file in state.files.values())
         self._open = lru_cache(min(_MAPPED_BYTES // largest or 1, _MOST_MAPPED_FILES))(
             lambda file: safe_open(folder / file, "pt")
         )
@@ -59,11 +59,7 @@ class SavedTensors:
         return result
 
     def _tensor(self, entry: str) -> FullTensor:
-        shape, _, files = self._index[entry]
-        if shape is None:
-            with self._reading(files[0]) as tensors:
-                shape = tuple(tensors.get_slice(entry).get_shape())
-        return FullTensor(shape, partial(self._read, entry))
+        return FullTensor(self._index[entry].shape, partial(self._read, entry))
 
     def _entries(self, weights: bool) -> list[str]:
         wanted = (entry for entry in self._index if entry.startswith(WEIGHTS) == weights)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any
 
-from shardrun.trainer.config.auto_keys import OPEN_KEYS, is_open
+from shardrun.trainer.config.auto_keys import AUTO_KEYS, is_auto
 from shardrun.trainer.config.job import Job
 
 EXECUTION_ONLY = (
@@ -64,12 +64,12 @@ def changed_keys(old: Job, new: Job) -> list[str]:
     """List the keys that a resume may not change and that differ, each as `key (was ..., now ...)`.
 
     Data may move, be saved in another encoding or have its columns renamed, since the data's fingerprint guards the
-    examples. It also guards a key that one of the jobs leaves open.
+    examples. It also guards a key that one of the jobs leaves at `auto`.
     """
     before, after = learning_keys(old), learning_keys(new)
-    unsettled = [key for key in OPEN_KEYS if is_open(old, key) or is_open(new, key)]
+    unresolved = [key for key in AUTO_KEYS if is_auto(old, key) or is_auto(new, key)]
     for keys in (before, after):
-        for key in (*GUARDED_BY_THE_EXAMPLES, *unsettled):
+        for key in (*GUARDED_BY_THE_EXAMPLES, *unresolved):
             keys.pop(f"data.{key}", None)
         for split in _SPLITS:
             keys[split] = list(map(_source_keys, keys[split]))

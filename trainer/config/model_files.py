@@ -13,10 +13,10 @@ from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_b
 
 from shardrun.trainer.config.job import Job, Model
 from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.file_names import STARTING_MODEL, TRAINING_CONFIG
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-STARTING_MODEL = "starting_model"
 MERGED_BASE = "merged_base"
 """The folder in `starting_model/` with its adapter's base, if `lora.fresh` made that in an earlier run."""
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
@@ -104,7 +104,7 @@ def class_names(id2label: Mapping[str, str]) -> list[str]:
 
 def trained_with(folder: Path) -> dict[str, Any]:
     """The `model` section of the job that made the export in this folder. Empty if shardrun did not make it."""
-    file = folder / "training_config.json"
+    file = folder / TRAINING_CONFIG
     section = _read_object(file).get("model") if file.is_file() else None
     return section if isinstance(section, dict) else {}
 

@@ -141,8 +141,9 @@ class PreparedData:
     label_names: Sequence[str] = ()
     notices: Sequence[str] = field(default_factory=tuple)
     """Messages to show before training, such as how many rows were cut or set aside."""
-    corrections: Mapping[str, int] = field(default_factory=dict)
-    """The number of training rows that each of `corrections.CORRECTIONS` changed or set aside. One that changed
-    nothing is absent, and one that changed only eval or test rows has 0."""
+    sources_checksum: str = ""
+    """A hash of the files that the rows were read from, without their paths."""
+    split_columns: Sequence[str] = ()
+    """The columns of split names that divide a source."""
     fields: Sequence[FieldUse] = ()
     """What became of each column and message key of each source."""

@@ -18,7 +18,7 @@ from shardrun.trainer.data.tokenizer import Tokenizer
 from shardrun.trainer.util.errors import UserError
 
 ENCODER_VERSION = 4
-"""Part of every cache key. Raise it with any change to the examples that a file gives, and add to `corrections`."""
+"""Part of every cache key. Raise it, and add to `migrations.CORRECTIONS`, if a file's examples change."""
 FIRST_ROWS = 100
 """How many rows of a file decide its row format."""
 TOO_LONG = "no label is left within data.max_length"
@@ -101,8 +101,6 @@ class EncodedRow:
     """Any other changes made to the row. Each is reported to the user with a count of rows."""
     one_group: bool = False
     """Whether the examples form one group, as a preference pair's do. Otherwise each is sampled on its own."""
-    corrections: Sequence[str] = ()
-    """The names of the `corrections.CORRECTIONS` without which the row would give other tokens or labels."""
 
 
 class Piece(NamedTuple):

@@ -18,6 +18,7 @@ from shardrun.trainer.data.chat.typed_tokens import MARK, TypedTokens
 from shardrun.trainer.data.languages import set_languages
 from shardrun.trainer.run.cache import digest, file_digest
 from shardrun.trainer.run.files import read_json
+from shardrun.trainer.run.migrations import build_rules
 from shardrun.trainer.util.decoding import read_text
 from shardrun.trainer.util.errors import UserError
 
@@ -36,7 +37,7 @@ class Tokenizer:
     """Tokens that the model's embeddings may never have learned: added ones, and those of a new template."""
     stop_ids: tuple[int, ...]
     """EOS and the template's tokens that end a reply or a call."""
-    familiar_ids: frozenset[int] = frozenset()
+    own_special_ids: frozenset[int] = frozenset()
     """BOS, EOS and the special tokens of the model's own template, less those that the job adds."""
     added_ids: tuple[int, ...] = ()
     """The tokens that the job or its template adds to the vocabulary."""
@@ -178,11 +179,11 @@ def load_tokenizer(job: Job, files: ModelFiles, config: Any, holds_chats: Callab
     causal = job.traits.causal
     if not causal and job.model.chat_template:
         raise UserError(f"model.chat_template is for causal-lm, not {job.task}. Remove it.")
-    if causal and not tokenizer.chat_template and not job.model.legacy:
+    if causal and not tokenizer.chat_template and build_rules(job.model).reads_processor_template:
         # A multimodal checkpoint may keep its template with its processor alone.
         tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
     own = "\n".join([template_source(tokenizer), tokenizer.bos_token or "", tokenizer.eos_token or ""])
-    familiar = {token for token in tokenizer.get_added_vocab() if token in own} - {*job.model.add_tokens}
+    own_special = {token for token in tokenizer.get_added_vocab() if token in own} - {*job.model.add_tokens}
     size = len(tokenizer)
     trained = _set_template(job, tokenizer, holds_chats) if causal else []
     if job.model.add_tokens:
@@ -204,7 +205,7 @@ def load_tokenizer(job: Job, files: ModelFiles, config: Any, holds_chats: Callab
         pad_id=tokenizer.pad_token_id,
         trained_token_ids=tuple(sorted(set(tokenizer.convert_tokens_to_ids(trained)))),
         stop_ids=tuple(tokenizer.convert_tokens_to_ids([token for token in dict.fromkeys(stops) if token])),
-        familiar_ids=frozenset(tokenizer.convert_tokens_to_ids(list(familiar))),
+        own_special_ids=frozenset(tokenizer.convert_tokens_to_ids(list(own_special))),
         added_ids=added,
         leading_ids=_leading_ids(tokenizer),
         unknown_id=_unknown_id(tokenizer),

@@ -21,7 +21,7 @@ from shardrun.trainer.reporting.recorder import Recorder
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import README, replacing_recorded, unchanged
-from shardrun.trainer.run.unrecorded import EXPORT_MARK
+from shardrun.trainer.util.file_names import TRAINING_CONFIG
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _is_current(run: RunFolder, result: FinalScores, state: CheckpointState) -> 
     if not files or len(unchanged(run.final, files)) < len(files):
         return False
     saved_at = max((written.mtime_ns for written in state.files.values()), default=0)
-    then, now = shareable(read_json(run.final / EXPORT_MARK)), shareable(result.job.to_dict())
+    then, now = shareable(read_json(run.final / TRAINING_CONFIG)), shareable(result.job.to_dict())
     metrics = read_json(run.final / "metrics.json")
     scores = {f"{split}_{name}" for split, found in result.scores.items() for name in found}
     return (

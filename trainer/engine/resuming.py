@@ -8,7 +8,6 @@ from shardrun.trainer.checkpoint.folder import CheckpointState, DamagedCheckpoin
 from shardrun.trainer.checkpoint.integrity import newest_sound, verify
 from shardrun.trainer.checkpoint.retention import move_aside
 from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_resume
-from shardrun.trainer.config.auto_keys import as_begun
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.distributed.ranks import Ranks
@@ -17,6 +16,7 @@ from shardrun.trainer.evaluation.timing import best_of
 from shardrun.trainer.model.forward.rope_lengths import switch_length
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.migrations import job_as_begun
 
 
 def _with_sound_best(
@@ -50,14 +50,14 @@ def _with_earlier_best(job: Job, ranks: Ranks, state: CheckpointState, steps: li
 
 
 def as_resumed(job: Job, ranks: Ranks) -> tuple[Job, RunIdentity | None]:
-    """Returns the job with its open keys as its run settled them, and that run's identity, if it has a checkpoint.
+    """Returns the job with its `auto` keys as its run resolved them, and that run's identity, if it has a checkpoint.
 
     A collective.
     """
     if not (latest := ranks.broadcast(checkpoints.latest_checkpoint(RunFolder.of(job)))):
         return job, None
     state = checkpoints.read_state(latest)
-    return as_begun(job, state.job), RunIdentity.stored_in(state)
+    return job_as_begun(job, state.job), RunIdentity.stored_in(state)
 
 
 def resumed_state(
@@ -98,11 +98,9 @@ def resumed_state(
 
 
 def corrected_computations(state: CheckpointState, job: Job, spec: ModelSpec, longest: int) -> Iterator[str]:
-    """Names what is computed otherwise than before format 3, for a run that resumes from such a checkpoint."""
-    if state.format >= 3:
-        return
+    """Yields a notice for each computation that differs from that of the steps before this checkpoint."""
     effect = "The curve may differ from here on, and --restart trains the whole run this way."
-    if job.lora and state.precision != "fp32":
+    if job.lora and state.rounded_adapter_output:
         yield f"The steps so far rounded part of the adapter's output away in 16 bits, and it is now kept. {effect}"
-    if longest > (switch_length(spec.config) or longest):
+    if state.rope_followed_micro_batch and longest > (switch_length(spec.config) or longest):
         yield f"RoPE's frequencies followed the longest example of a micro-batch, and now follow each one's. {effect}"

@@ -13,9 +13,9 @@ from shardrun.trainer.model.loading.placement import DTYPES
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import README, RECORD_FILE, Notify, remove_folder, replacing_recorded
 from shardrun.trainer.run.progress import activity
-from shardrun.trainer.run.unrecorded import EXPORT_MARK
 from shardrun.trainer.tasks.second_model import adapter_to_merge
 from shardrun.trainer.tasks.starting_model import copy_adapter, named_files, own_files
+from shardrun.trainer.util.file_names import TRAINING_CONFIG
 
 
 def _merge(job: Job, files: ModelFiles, folder: Path, notify: Notify) -> None:
@@ -23,7 +23,7 @@ def _merge(job: Job, files: ModelFiles, folder: Path, notify: Notify) -> None:
     precision = next((name for name, dtype in DTYPES.items() if dtype == spec.config.dtype), "fp32")
     Export(spec, own, folder, 0, {}, notify, ancestors=lineage(files, job.model.name)).from_export(precision)
     # These would describe a run, and none made this folder.
-    for name in (README, EXPORT_MARK, "metrics.json"):
+    for name in (README, TRAINING_CONFIG, "metrics.json"):
         (folder / name).unlink()
 
 

@@ -39,8 +39,8 @@ from shardrun.trainer.planning.memory.saving import export_file_bytes
 from shardrun.trainer.run.disk import free_bytes, writing_to
 from shardrun.trainer.run.files import write_json, write_text
 from shardrun.trainer.run.ownership import Notify, print_note
-from shardrun.trainer.run.unrecorded import EXPORT_MARK
 from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.file_names import TRAINING_CONFIG
 from shardrun.trainer.util.units import format_size, limit_bytes
 
 Scores = dict[str, dict[str, float]]
@@ -263,7 +263,7 @@ class Export:
         suit_older_readers(spec, folder)
         values = job.to_dict()
         values["model"]["config"] = spec.overrides
-        write_json(folder / EXPORT_MARK, shareable(values))
+        write_json(folder / TRAINING_CONFIG, shareable(values))
         write_lineage(
             folder, lineage(spec.files, job.model.name) if self.ancestors is None else self.ancestors
         )

@@ -15,8 +15,8 @@ from shardrun.trainer.config.model_files import ADAPTER_CONFIG, outage
 from shardrun.trainer.export.sharing import public_name, shareable
 from shardrun.trainer.run.files import read_json, write_json
 from shardrun.trainer.run.ownership import README, RECORD_FILE, Written, read_record, write_record
-from shardrun.trainer.run.unrecorded import EXPORT_MARK
 from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.file_names import TRAINING_CONFIG
 from shardrun.trainer.util.units import format_size
 
 _FREE_PRIVATE_BYTES = 100 * 10**9
@@ -97,10 +97,10 @@ def _stage(folder: Path, names: list[str], staging: Path) -> None:
     for name in names:
         (staging / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).symlink_to((folder / name).absolute())
-    job, adapter = read_json(folder / EXPORT_MARK), read_json(folder / ADAPTER_CONFIG)
+    job, adapter = read_json(folder / TRAINING_CONFIG), read_json(folder / ADAPTER_CONFIG)
     base = public_name(adapter.get("base_model_name_or_path") or "")
     public = {
-        EXPORT_MARK: (job, shareable(job)),
+        TRAINING_CONFIG: (job, shareable(job)),
         ADAPTER_CONFIG: (adapter, adapter | {"base_model_name_or_path": base}),
     }
     record = read_record(folder / RECORD_FILE)
@@ -119,7 +119,7 @@ def _outdated(api: HfApi, repository: str, names: list[str]) -> list[str]:
     """
     there = set(api.list_repo_files(repository))
     weights = {name for name in there if _WEIGHTS.fullmatch(name)}
-    if EXPORT_MARK not in there:
+    if TRAINING_CONFIG not in there:
         if (left := weights - set(names)) and any(map(_WEIGHTS.fullmatch, names)):
             raise UserError(
                 f"it holds {min(left)}, which shardrun did not push, and which would be loaded in place of this model "

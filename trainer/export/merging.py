@@ -34,7 +34,7 @@ def as_trained(model: Any, stream: LayerStream, spec: ModelSpec, dtype: torch.dt
     for name in () if spec.keeps_stored_quantization else quantizable(model, spec):
         module = model.get_submodule(name)
         roundings[module] = partial(round_trip, module, kind, dtype)
-    for path, experts in ({} if spec.settings.legacy else replaceable_experts(base)).items():
+    for path, experts in (replaceable_experts(base) if spec.rules.quantizes_experts else {}).items():
         if experts.can_quantize:
             module = base.get_submodule(path)
             roundings[module] = partial(_round_trip_stacks, module, experts.stack_names, kind, dtype)

@@ -11,7 +11,7 @@ from shardrun.trainer.config.job import Hook
 from shardrun.trainer.config.model_files import ModelFiles
 from shardrun.trainer.config.objective import ObjectiveSettings
 from shardrun.trainer.run.files import read_json, write_json
-from shardrun.trainer.run.unrecorded import EXPORT_MARK
+from shardrun.trainer.util.file_names import TRAINING_CONFIG
 
 LINEAGE_FILE = "lineage.json"
 _PRIVATE_SECTIONS = ("slurm", "output")
@@ -84,7 +84,7 @@ def write_lineage(folder: Path, ancestors: list[Ancestor]) -> None:
 
 def _run_of(folder: Path) -> Ancestor | None:
     with suppress(ValidationError, LookupError, TypeError, AttributeError):
-        job = shareable(read_json(folder / EXPORT_MARK))
+        job = shareable(read_json(folder / TRAINING_CONFIG))
         objective = job.get("objective", "sft")
         return Ancestor(
             name=job["name"],

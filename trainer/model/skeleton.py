@@ -48,7 +48,7 @@ def build_skeleton(spec: ModelSpec) -> nn.Module:
 
         with torch.device("meta"):
             model = add_adapter(model, spec, token_ids=(), new_modules=())
-    if not spec.settings.legacy:
+    if spec.rules.removes_towers:
         freeze_towers(base_of(model))
     if not spec.lora:
         freeze(model, spec)
@@ -60,7 +60,7 @@ def prepare_for_text(model: Any, spec: ModelSpec) -> int:
 
     Returns how many parameters were taken out.
     """
-    removed = 0 if spec.settings.legacy else remove_towers(base_of(model))
+    removed = remove_towers(base_of(model)) if spec.rules.removes_towers else 0
     install_experts(base_of(model))
     return removed
 
@@ -83,14 +83,13 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
 
 def quantizable(model: nn.Module, spec: ModelSpec) -> list[str]:
     """The names of the frozen, untied `projections` and of the `Experts` inside the blocks."""
-    legacy = spec.settings.legacy
     inside = {module for layer in layers_of(model) for module in layer.modules()}
-    linear = set((linear_layers if legacy else projections)(base_of(model)).values())
+    linear = set((projections if spec.rules.only_projections else linear_layers)(base_of(model)).values())
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
 
     def can_quantize(module: Any) -> bool:
         if isinstance(module, Experts):
-            return module.can_quantize and not legacy
+            return module.can_quantize and spec.rules.quantizes_experts
         is_linear = type(module) in (nn.Linear, Conv1D) and module in linear
         return is_linear and not module.weight.requires_grad and uses[id(module.weight)] == 1
 

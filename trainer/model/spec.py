@@ -8,6 +8,7 @@ from shardrun.trainer.config.job import Job, Lora, Model
 from shardrun.trainer.config.model_files import ModelFiles
 from shardrun.trainer.data.tokenizer import Tokenizer
 from shardrun.trainer.model.loading.stored_formats import bitsandbytes_kind
+from shardrun.trainer.run.migrations import BuildRules
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,10 @@ class ModelSpec:
     """Loads the tokenizer on the first call and caches it. It is lazy because planning needs no tokenizer."""
     stored_quantization: Mapping[str, Any] = field(default_factory=dict)
     """The checkpoint's `quantization_config`, which `config` no longer has."""
-    trained_names: Callable[[], frozenset[str]] = frozenset
-    """Reads the names of the parameters that the run has trained so far. Empty for a new run."""
+    rules: BuildRules = field(default_factory=BuildRules)
+    """How the model is built. A run keeps the rules that it began with."""
+    adapted_layers: Callable[[], frozenset[str]] = frozenset
+    """Reads the paths of the layers that the run already has adapters on. Empty for a new run."""
 
     @property
     def overrides(self) -> dict[str, Any]:

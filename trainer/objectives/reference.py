@@ -24,6 +24,7 @@ from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.cache import cache_root, digest
 from shardrun.trainer.run.checksums import checksum
 from shardrun.trainer.run.files import replacing
+from shardrun.trainer.run.migrations import BuildRules
 
 _FORMAT = 2
 _NOT_STRUCTURE = {"r", "alpha"}
@@ -73,7 +74,13 @@ def _cache_key(spec: ModelSpec, plan: Plan, ranks: Ranks, batching: object) -> l
     """
     tokens = len(spec.tokenizer.hf)
     new_rows = [tokens, spec.seed] if tokens > spec.config.get_text_config().vocab_size else None
-    model = [fingerprint(spec.files, ranks), spec.overrides, spec.auto_class, spec.settings.legacy, new_rows]
+    model = [
+        fingerprint(spec.files, ranks),
+        spec.overrides,
+        spec.auto_class,
+        spec.rules != BuildRules(),
+        new_rows,
+    ]
     if plan.precision == "fp32" and not plan.tf32 and spec.settings.quantization == "none":
         return [_FORMAT, model]
     adapters = spec.lora and spec.lora.model_dump(exclude=_NOT_STRUCTURE)

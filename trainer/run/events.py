@@ -46,7 +46,7 @@ def _is_whole(event: Event) -> bool:
     fields = {"time": _NUMBER, **_FIELDS.get(kind, {})}
     if kind in ("step", "eval", "mark"):
         fields = dict.fromkeys(event.keys() - {"event"}, _SCORE) | fields
-    elif kind == "save" and "blocked_seconds" in event:  # Releases of format 1 did not record it.
+    elif kind == "save" and "blocked_seconds" in event:
         fields["blocked_seconds"] = _NUMBER
     return all(name in event and isinstance(event[name], types) for name, types in fields.items())
 

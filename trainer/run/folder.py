@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import RUN_RECORD_FILE, STORED_JOB_HEADER, load_job
 from shardrun.trainer.config.plan import Plan
-from shardrun.trainer.run import ownership, unrecorded
+from shardrun.trainer.run import migrations, ownership
 from shardrun.trainer.run.events import Event, read_log
 from shardrun.trainer.run.file_lock import FileLock
 from shardrun.trainer.run.files import (
@@ -26,6 +26,7 @@ from shardrun.trainer.run.files import (
 )
 from shardrun.trainer.run.ownership import Files, Notify, Record, Written, print_note
 from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.file_names import STARTING_MODEL, TRAINING_CONFIG
 from shardrun.trainer.util.yaml_text import dump_yaml
 
 FORMAT_VERSION = 1
@@ -39,7 +40,7 @@ RECORDED_FILES = (
 """The files that a run writes whole, through `RunFolder.replacing`. Its status, events and logs change all the time."""
 SWEEP_FILE = ".shardrun-sweep.json"
 """The record in a sweep's folder, which holds runs and cannot be one."""
-RUN_FOLDERS = ("checkpoints", "final", "starting_model", "tensorboard", "evaluations")
+RUN_FOLDERS = ("checkpoints", "final", STARTING_MODEL, "tensorboard", "evaluations")
 
 
 class _Status(BaseModel, strict=True):
@@ -129,12 +130,12 @@ class RunFolder:
     @property
     def starting_model(self) -> Path:
         """The run's own copy of the adapter that it starts from, if it starts from one."""
-        return self.path / "starting_model"
+        return self.path / STARTING_MODEL
 
     @property
     def has_final(self) -> bool:
         """Whether `final/` holds an export. The folder alone may hold nothing but the user's files."""
-        return any((self.final / name).is_file() for name in (ownership.RECORD_FILE, unrecorded.EXPORT_MARK))
+        return any((self.final / name).is_file() for name in (ownership.RECORD_FILE, TRAINING_CONFIG))
 
     @property
     def evaluations_folder(self) -> Path:
@@ -175,14 +176,13 @@ class RunFolder:
         """Return the files directly in this folder that shardrun wrote whole, as it left them."""
         if record := ownership.read_record(self.path / RUN_RECORD_FILE):
             return record.files
-        return unrecorded.run_files(self.path, read_log(self.metrics_file).events)
+        return migrations.unrecorded_run_files(self.path)
 
     def exported_files(self, folder: Path) -> Files:
         """Return the files that shardrun wrote in `final/`, another export or an evaluation's folder."""
         if record := ownership.read_record(folder / ownership.RECORD_FILE):
             return record.files
-        is_final = folder.resolve() == self.final.resolve()
-        return unrecorded.export_files(folder, read_log(self.metrics_file).events if is_final else ())
+        return migrations.unrecorded_export_files(folder)
 
     @contextmanager
     def _changing_record(self) -> Iterator[dict[str, Written | None]]:

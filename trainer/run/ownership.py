@@ -51,14 +51,13 @@ class Written(BaseModel):
     size: int
     mtime_ns: int
     checksum: str | None = None
-    """None for a file from a release that took no checksums."""
+    """Without one, the file counts as unchanged while its size and modification time are."""
 
     @classmethod
-    def of(cls, path: Path, read: bool = True) -> Self:
-        """Describe the file as it is now. Without `read` it gets no checksum."""
+    def of(cls, path: Path) -> Self:
+        """Describe the file as it is now."""
         status = path.stat()
-        found = file_checksum(path) if read else None
-        return cls(size=status.st_size, mtime_ns=status.st_mtime_ns, checksum=found)
+        return cls(size=status.st_size, mtime_ns=status.st_mtime_ns, checksum=file_checksum(path))
 
     def matches(self, path: Path) -> bool:
         """Return whether `path` is this file, unchanged. A symbolic link never is."""
@@ -87,6 +86,7 @@ class Record(BaseModel):
     tokenizer: dict[str, str] = {}
     data_fingerprint: str = ""
     encoder_version: int = 0
+    sources_checksum: str = ""
 
 
 def read_record(file: Path) -> Record | None:

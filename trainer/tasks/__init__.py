@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.migrations import build_rules
 
 if TYPE_CHECKING:  # Importing torch waits until the model's files have been found.
     from shardrun.trainer.config.model_files import ModelFiles
@@ -36,7 +37,7 @@ def model_spec(job: Job, files: ModelFiles | None = None) -> ModelSpec:
     Without `files` it finds them: those that the job's run began from if it has begun, else those that the job names.
     """
     from shardrun.trainer.config.model_files import load_config
-    from shardrun.trainer.tasks.starting_model import starting_files, trained_names
+    from shardrun.trainer.tasks.starting_model import adapted_layers, starting_files
 
     run = RunFolder.of(job)
     files = files or starting_files(job, run)
@@ -53,13 +54,15 @@ def model_spec(job: Job, files: ModelFiles | None = None) -> ModelSpec:
     stored, settings = take_quantization(config, files.name), job.model
     if job.lora and settings.quantization == "none" and (kind := bitsandbytes_kind(stored)):
         settings = settings.model_copy(update={"quantization": kind})
+    rules = build_rules(settings)
+    auto_class = task.auto_class
+    if rules.loads_published_class:
+        auto_class = published_class(auto_class, config, files.adapter)
     spec = ModelSpec(
         settings=settings,
         files=files,
         config=config,
-        auto_class=task.auto_class
-        if settings.legacy
-        else published_class(task.auto_class, config, files.adapter),
+        auto_class=auto_class,
         peft_type=task.peft_type,
         purpose=job.task,
         generates=job.traits.generates,
@@ -68,7 +71,8 @@ def model_spec(job: Job, files: ModelFiles | None = None) -> ModelSpec:
         seed=job.train.seed,
         load_tokenizer=cache(lambda: load_tokenizer(job, files, config, needs_template)),
         stored_quantization=stored,
-        trained_names=partial(trained_names, run) if files.begun else frozenset,
+        rules=rules,
+        adapted_layers=partial(adapted_layers, run) if files.begun else frozenset,
     )
     if task.check_model:
         task.check_model(spec)

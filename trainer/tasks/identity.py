@@ -57,6 +57,7 @@ def identify(
         tokenizer=tokenizer_checksums(spec),
         data_fingerprint=data.fingerprint,
         encoder_version=ENCODER_VERSION,
+        sources_checksum=data.sources_checksum,
         best_hooks=_best_hooks(job, data),
         files=spec.files,
     )

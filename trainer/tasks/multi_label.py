@@ -67,9 +67,7 @@ def _read_names(row: dict[str, Any], columns: Roles, separators: str) -> Labelle
         else split_labels(written_label(value, column).strip("[]"), separators)
     )
     names = (written_label(item, column) for item in items)
-    record = with_text(row, columns, list(dict.fromkeys(filter(None, names))))
-    is_spaced = len(items) > 1 and isinstance(value, str) and value.split() == items
-    return record._replace(corrections=("spaced-labels",)) if is_spaced else record
+    return with_text(row, columns, list(dict.fromkeys(filter(None, names))))
 
 
 def _flag_count(cells: Sequence[Any], column: str) -> int:

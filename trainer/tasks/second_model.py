@@ -13,8 +13,8 @@ from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.data.tokenizer import load_tokenizer
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.files import read_json
+from shardrun.trainer.run.migrations import build_keys, files_as_begun
 from shardrun.trainer.tasks import model_spec, with_labels
-from shardrun.trainer.tasks.starting_model import as_stored
 from shardrun.trainer.util.errors import UserError
 
 _WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
@@ -48,7 +48,7 @@ def find_second_model(job: Job, stored: RunIdentity | None = None) -> SecondMode
     with errors_of(role):
         files = find_model(settings)
         if stored and stored.objective_inputs:
-            files = as_stored(files, stored.objective_inputs, f"The {role}'s ")
+            files = files_as_begun(files, stored.objective_inputs, f"The {role}'s ")
         own = frozen_job(job, settings, Lora() if files.adapter else None)
         return SecondModel(role, own, _frozen_spec(own, files))
 
@@ -61,7 +61,7 @@ def adapter_to_merge(job: Job, files: ModelFiles) -> tuple[Job, ModelSpec]:
     # A run that quantizes would round a small update back to the quantized values. Added to the base's own values,
     # it changes as many of the roundings as it should.
     quantization = trained.get("quantization", "none") if job.model.quantization == "none" else "none"
-    keys = {"quantization": quantization, "legacy": trained.get("legacy", False)}
+    keys = {"quantization": quantization, **build_keys(trained)}
     settings = Model(name=job.model.name, trust_remote_code=job.model.trust_remote_code, **keys)
     own = frozen_job(job, settings, Lora())
     made_for = files.adapter_config().get("task_type")

@@ -143,8 +143,7 @@ class Seq2SeqEncoder(RowEncoder):
         if (unknown := self.tokenizer.hf.unk_token_id) != eos and unknown in labels:
             notes.append("the target has characters that the tokenizer lacks, so the model cannot write them")
         example = Encoded(ids, labels, len(labels), details={"references": references})
-        tagged = bool(self.job.data.source_language or self.job.data.target_language)
-        return EncodedRow([example], source_cut or target_cut, notes, corrections=["languages"] * tagged)
+        return EncodedRow([example], source_cut or target_cut, notes)
 
     def encode_typed(self, text: str, second: str | None) -> list[Encoded]:
         return [Encoded(self.encode_input(text if second is None else f"{text}\n\n{second}"), [], 0)]

@@ -4,12 +4,10 @@
 """
 
 import shutil
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from shardrun.trainer.checkpoint.base_model import OVERRIDES
 from shardrun.trainer.checkpoint.folder import DamagedCheckpoint, read_state, step_folders
 from shardrun.trainer.checkpoint.index import WEIGHTS, read_index
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
@@ -26,9 +24,10 @@ from shardrun.trainer.config.model_files import (
 from shardrun.trainer.export.sharing import lineage, write_lineage
 from shardrun.trainer.run.files import link_or_copy, write_json
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.run.migrations import files_as_begun
 from shardrun.trainer.run.ownership import RECORD_FILE
-from shardrun.trainer.run.unrecorded import EXPORT_MARK
 from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.file_names import TRAINING_CONFIG
 
 
 def is_fresh(job: Job) -> bool:
@@ -52,12 +51,6 @@ def named_files(job: Job) -> ModelFiles:
     return replace(files, adapter=None, to_merge=files.adapter)
 
 
-def as_stored(files: ModelFiles, stored: Mapping[str, str], prefix: str = "") -> ModelFiles:
-    """The files as a run that has begun uses them. Before format 3, an adapter's overrides were not applied."""
-    overrides = files.overrides if prefix + OVERRIDES in stored else {}
-    return replace(files, overrides=overrides, begun=True)
-
-
 def own_files(job: Job, run: RunFolder, stored: RunIdentity | None) -> ModelFiles:
     """The files that this run trains from: its own copy if it has one. `stored` is None if it has not begun."""
     if (run.starting_model / RECORD_FILE).is_file():
@@ -69,7 +62,7 @@ def own_files(job: Job, run: RunFolder, stored: RunIdentity | None) -> ModelFile
             "with --restart."
         )
     files = find_model(job.model)
-    return as_stored(files, stored.base_model) if stored else files
+    return files_as_begun(files, stored.base_model) if stored else files
 
 
 def starting_files(job: Job, run: RunFolder | None) -> ModelFiles:
@@ -81,12 +74,17 @@ def starting_files(job: Job, run: RunFolder | None) -> ModelFiles:
     return named_files(job)
 
 
-def trained_names(run: RunFolder) -> frozenset[str]:
-    """The names of the parameters in the run's checkpoints. Empty if none can be read."""
+def adapted_layers(run: RunFolder) -> frozenset[str]:
+    """The paths of the layers that have adapters in the run's checkpoints. Empty if none can be read."""
     for folder in reversed(step_folders(run.checkpoints).values()):
         with suppress(DamagedCheckpoint):
             entries = read_index(folder, read_state(folder))
-            return frozenset(entry.removeprefix(WEIGHTS) for entry in entries if entry.startswith(WEIGHTS))
+            names = (
+                entry.removeprefix(f"{WEIGHTS}base_model.model.")
+                for entry in entries
+                if entry.startswith(WEIGHTS)
+            )
+            return frozenset(name.partition(".lora_A.")[0] for name in names if ".lora_A." in name)
     return frozenset()
 
 
@@ -103,5 +101,5 @@ def copy_adapter(files: ModelFiles, name: str, folder: Path) -> None:
         shutil.copytree(files.folder, folder / MERGED_BASE, ignore=hidden, copy_function=link_or_copy)
     base = {"base_model_name_or_path": files.name if files.revision else str(files.folder.absolute())}
     write_json(folder / ADAPTER_CONFIG, files.adapter_config() | base | {"revision": files.revision})
-    write_json(folder / EXPORT_MARK, {"model": {"config": files.overrides}})
+    write_json(folder / TRAINING_CONFIG, {"model": {"config": files.overrides}})
     write_lineage(folder, lineage(files, name))

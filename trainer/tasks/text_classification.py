@@ -51,7 +51,6 @@ class LabelledText(NamedTuple):
     text: str
     pair: str | None
     label: Any
-    corrections: tuple[str, ...] = ()
 
 
 def with_text(row: dict[str, Any], columns: Roles, label: Any) -> LabelledText:
@@ -77,7 +76,7 @@ def one_label(row: dict[str, Any], columns: Roles) -> str | None:
 def _read(row: dict[str, Any], columns: Roles, unlabelled: str | None) -> LabelledText:
     record = with_text(row, columns, one_label(row, columns))
     if record.label == unlabelled:
-        raise SetAside(f"the label is {unlabelled}, which marks a row without one", ["unlabelled-rows"])
+        raise SetAside(f"the label is {unlabelled}, which marks a row without one")
     return record
 
 
@@ -170,7 +169,7 @@ class ClassificationEncoder(ClassEncoder):
             raise SetAside("the text is empty")
         types = tokens.get("token_type_ids")
         example = Encoded(tokens["input_ids"], labels, label_count, types, {"label": shown})
-        return EncodedRow([example], cut, corrections=record.corrections)
+        return EncodedRow([example], cut)
 
     def encode(self, record: LabelledText, label_ids: Mapping[str, int], scored: bool) -> EncodedRow:
         name = self.label_name(record.label, label_ids)

@@ -37,3 +37,13 @@ def install_command(extra: str) -> str:
 
 def missing_extra(package: str, extra: str, needed_for: str) -> UserError:
     return UserError(f"{needed_for} needs {package}, which is not installed. Run: {install_command(extra)}")
+
+
+def first_line(error: BaseException) -> str:
+    """Return the first line of an error's message without its full stop, or the error's type if it has no message."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def one_line(error: BaseException) -> str:
+    """Return up to 300 characters of an error's message as one line, for libraries whose first line says too little."""
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

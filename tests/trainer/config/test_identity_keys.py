@@ -3,7 +3,7 @@
 import pytest
 
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
-from shardrun.trainer.config.auto_keys import OPEN_KEYS
+from shardrun.trainer.config.auto_keys import AUTO_KEYS
 from shardrun.trainer.config.identity import EXECUTION_ONLY, GUARDED_BY_THE_EXAMPLES
 from shardrun.trainer.config.job import Job, set_dotted
 
@@ -74,8 +74,8 @@ def with_values(start, key):
         except ValueError:
             continue
         # A key that is left open takes the stored run's value, so it is no change.
-        is_open = key.removeprefix("data.") in OPEN_KEYS and value == "auto"
-        if not is_open and job.to_dict() not in jobs:
+        is_auto = key.removeprefix("data.") in AUTO_KEYS and value == "auto"
+        if not is_auto and job.to_dict() not in jobs:
             jobs.append(job.to_dict())
     return jobs
 

@@ -96,8 +96,8 @@ def test_every_reader_of_ranked_replies_refuses_it(read, keys):
 @pytest.mark.parametrize("field", [{"score": [0.1, 0.9]}, {"rank": [2, 1]}, {"rating": ["N/A", "1", "2"]}])
 def test_a_list_whose_name_gives_its_sense_ranks_the_replies(read, field):
     replies = ["red", BAD, GOOD][-len(*field.values()) :]
-    trained, data = read([LISTED | {"responses": replies} | field], objective="dpo")
-    assert (trained, data.corrections) == ([GOOD, BAD], {"listed-scores": 1})
+    trained, _ = read([LISTED | {"responses": replies} | field], objective="dpo")
+    assert trained == [GOOD, BAD]
 
 
 @pytest.mark.parametrize("name", ["-errors", "-answers.errors"])
@@ -415,7 +415,7 @@ def test_a_mask_of_the_wrong_length_names_its_row(read):
 )
 def test_the_marked_part_of_a_reply_is_context_only(read, reply):
     trained, data = read([chat(user("a"), reply)])
-    assert (trained, data.notices, data.corrections) == ([f" {GOOD}"], (), {"masked-parts": 1})
+    assert (trained, data.notices) == ([f" {GOOD}"], ())
     tokens = data.train[0].input_ids.tolist()
     assert tokens == read([chat(user("a"), assistant(f"{BAD} {GOOD}"))])[1].train[0].input_ids.tolist()
 

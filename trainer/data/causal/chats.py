@@ -124,11 +124,11 @@ class ChatReader:
             self._used.add(rejected or "")
             findings.paired = True
             findings.notes.insert(0, PAIRED)
-            mask_shared_replies(messages, row.get(rejected or ""), reply_start, findings)
+            mask_shared_replies(messages, row.get(rejected or ""), reply_start)
         if messages and self._taken.isdisjoint(SYSTEMS):
             self._add_system(messages)
         if not any(map(is_trained_reply, messages[1:])):
-            raise SetAside("there is no reply to train on", findings.corrections)
+            raise SetAside("there is no reply to train on")
         if any(message["role"] == "user" and not message["content"].strip() for message in messages):
             findings.notes.append("a user's message is empty")
         tools, template_args = self._tools(), self._template_args()
@@ -154,10 +154,6 @@ class ChatReader:
             elif isinstance(value, dict) and (role == "assistant" or len(columns) > 1):
                 value = json_text(value)
             texts.append(as_text(value, repr(name)))
-        if results or "tool_calls" in message:
-            self._findings.corrections.add("tool-contents")
-        if "reasoning_content" in message:
-            self._findings.corrections.add("reasoning-parts")
         self._used.update(context)
         texts += [_context(name, self._row[name]) for name in context if self._row.get(name) is not None]
         text = "\n\n".join(text for text in texts if text.strip())
@@ -189,7 +185,6 @@ class ChatReader:
             return []
         next_role = "assistant" if prompt[-1]["role"] in ("user", "tool") else "user"
         if not any(repeated) and reply[0]["role"] == next_role:
-            self._findings.corrections.add("dropped-prompt")
             return prompt
         dropped = (*self._columns.get("messages", ()), *self._columns.get("prompt", ()), *self._context)
         self._used -= {"history", *dropped}
@@ -216,7 +211,6 @@ class ChatReader:
             text = self._system_text(name)
             if text and messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": text})
-                self._findings.corrections.update(["system-instruction"] * (name in _GEMINI_SYSTEMS))
             if not text or text.strip() == messages[0]["content"].strip():
                 self._used.add(name)
 
@@ -231,11 +225,10 @@ class ChatReader:
                 "tools"
             ):  # Gemini's has settings only; Bedrock's has the tools.
                 self._used.add(name)
-                self._findings.corrections.add("tool-definitions")
                 self._findings.account(config, ("tools",), "toolConfig.")
-                tools += read_tools(config["tools"], self._findings)
+                tools += read_tools(config["tools"])
             elif name in names:
-                tools += read_tools(value, self._findings)
+                tools += read_tools(value)
         return tools
 
     def _template_args(self) -> Mapping[str, Any]:

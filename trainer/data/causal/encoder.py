@@ -112,7 +112,7 @@ class CausalEncoder(RowEncoder):
         if isinstance(record, Chat):
             record = self._templated.as_continuation(record) or self._templated.without_typed_stops(record)
         if isinstance(record, Chat):
-            row = self._corrected_chat(record)
+            row = self._chat_with_typed_tokens(record)
             return self._with_scored_chat(row, record) if scored else row
         if isinstance(record, Continuation):
             return self._continuation(self._templated.up_to_stop(record))
@@ -241,48 +241,15 @@ class CausalEncoder(RowEncoder):
             return [{"role": "system", "content": self.job.data.system}, *chat.messages]
         return chat.messages
 
-    def _corrected_chat(self, chat: Chat) -> EncodedRow:
-        """Encodes a chat, and names the corrections that change its examples or set it aside."""
-        template, train_on = self._template(chat), self.job.data.train_on
-        corrections = chat.findings.corrections - ({"shared-history"} if train_on == "last" else set())
-        if chat.findings.flagged_context and train_on == "all":
-            corrections.add("turn-flags")
-        if template.splits_calls(chat.messages):
-            corrections.add("parallel-calls")
-        if template.moves_text(chat.messages):
-            corrections.add("text-before-calls")
-        if self._differs_by_arguments(chat, template):
-            corrections.add("row-template-args")
-        if template.today and template.writes_date(
-            template.adapted(self._with_system(chat), chat.tools), chat.tools
-        ):
-            corrections.add("template-date")
-        typed, notes = self.tokenizer.typed_tokens, []
-        if tokens := typed.find(self._with_system(chat), chat.tools):
-            corrections.add("typed-tokens")
-            notes = [_TYPED_AS_TOKEN.format(token) for token in tokens if not typed.stays_text(token)]
-            messages, tools = typed.marked(self._with_system(chat), chat.tools)
-            chat = replace(chat, messages=messages, tools=tools)
-        try:
-            row = self._chat(chat, template)
-        except SetAside as reason:
-            raise SetAside(str(reason), sorted(corrections)) from None
-        return replace(row, notes=[*row.notes, *notes], corrections=sorted({*corrections, *row.corrections}))
-
-    def _differs_by_arguments(self, chat: Chat, template: ChatTemplate) -> bool:
-        """Whether the row's own template variables change the chat's text or that of its last prompt."""
-        plain = self.tokenizer.template
-        if plain is None or template is plain:
-            return False
-
-        def texts(each: ChatTemplate) -> tuple[str, str]:
-            messages = each.adapted(self._with_system(chat), chat.tools)
-            return each.render(messages, chat.tools), each.prompt(messages[:-1], chat.tools)
-
-        try:
-            return texts(template) != texts(plain)
-        except RowError:
-            return True
+    def _chat_with_typed_tokens(self, chat: Chat) -> EncodedRow:
+        """Encodes a chat. A special token that is spelled out in one of its messages stays text where it can."""
+        template, typed = self._template(chat), self.tokenizer.typed_tokens
+        if not (tokens := typed.find(self._with_system(chat), chat.tools)):
+            return self._chat(chat, template)
+        notes = [_TYPED_AS_TOKEN.format(token) for token in tokens if not typed.stays_text(token)]
+        messages, tools = typed.marked(self._with_system(chat), chat.tools)
+        row = self._chat(replace(chat, messages=messages, tools=tools), template)
+        return replace(row, notes=[*row.notes, *notes])
 
     def _chat_example(
         self, rendering: RenderedChat, template: ChatTemplate, whole: list[Message] | None
@@ -338,8 +305,7 @@ class CausalEncoder(RowEncoder):
             notes.append(f"chat_template_kwargs sets {listing(names, 3)}, which the template does not read")
         turns = [turn for rendering in renderings for turn, _ in rendering.replies]
         notes += [turn.note for turn in turns if turn.note]
-        row = EncodedRow(examples, any(cut for _, cut in found), list(dict.fromkeys(notes)))
-        return replace(row, corrections=[name for turn in turns for name in turn.corrections])
+        return EncodedRow(examples, any(cut for _, cut in found), list(dict.fromkeys(notes)))
 
     def _continuation(self, record: Continuation) -> EncodedRow:
         text = record.prompt + record.completion
@@ -348,10 +314,10 @@ class CausalEncoder(RowEncoder):
         start += len(ids) - len(plain)
         ids = ids if ids[-1] in self.tokenizer.stop_ids else ids + self._eos
         if len(ids) > self.max_length:
-            raise SetAside(TOO_LONG, record.corrections)
+            raise SetAside(TOO_LONG)
         trained = (0 if self.job.data.train_on == "all" else start, len(ids))
         example = self._example(ids, [trained], (start, len(ids)), record.completion)
-        return EncodedRow([example], notes=record.notes, corrections=record.corrections)
+        return EncodedRow([example], notes=record.notes)
 
     def _document(self, record: Document) -> EncodedRow:
         text, eos = record.text, self.tokenizer.hf.eos_token
@@ -368,7 +334,7 @@ class CausalEncoder(RowEncoder):
         if not windows:
             raise SetAside("the text is a single token")
         examples = [Encoded(window, window, len(window) - 1) for window in windows]
-        return EncodedRow(examples, corrections=[] if text == record.text else ["templated-rows"])
+        return EncodedRow(examples)
 
     def _token_ids(self, record: Tokens, scored: bool) -> EncodedRow:
         used = record.input_ids + [label for label in record.labels if label != IGNORED]

@@ -32,7 +32,7 @@ def verdict_columns(row: Mapping[str, Any], taken: Collection[str]) -> list[str]
     # A `label` of 0 may be a class, but a `kto_tag` is always a verdict.
     if "kto_tag" in verdicts and (tag := flag_value(row["kto_tag"])) is not None:
         if not tag:
-            raise SetAside(_MARKED, ["preference-marks"])
+            raise SetAside(_MARKED)
         verdicts["kto_tag"] = True
     return [name for name, verdict in verdicts.items() if verdict]
 
@@ -57,14 +57,13 @@ def is_scored(value: Any) -> bool:
 
 def best_completion(completions: list[dict[str, Any]], findings: Findings) -> list[Message]:
     """The reply with the highest score. Raises `SetAside` if no one reply has it."""
-    findings.corrections.add("preference-marks")
     findings.paired = True
     scores = [flag_value(keyed(item)["score"]) for item in completions]
     if None in scores:
         raise RowError("each of the completions needs a `score` of 1 if it is preferred, or else 0. Fix them")
     highest = max(score or 0.0 for score in scores)
     if not highest or scores.count(highest) > 1:
-        raise SetAside("no completion is preferred to the others", findings.corrections)
+        raise SetAside("no completion is preferred to the others")
     best = completions[scores.index(highest)]
     findings.account(best, ("score", "completion"), "completions.")
     reply = keyed(best)["completion"]
@@ -85,7 +84,7 @@ def _rejected_replies(rejected: Any) -> list[Message] | None:
     return [message for message in messages if message["role"] == "assistant"] if is_whole else None
 
 
-def mask_shared_replies(messages: list[Message], rejected: Any, own_from: int, findings: Findings) -> None:
+def mask_shared_replies(messages: list[Message], rejected: Any, own_from: int) -> None:
     """Gives weight 0 to the replies that the chosen chat shares with the `rejected` side: nobody preferred them.
 
     Where `rejected` does not repeat the history, the shared replies are those before the index `own_from`, or
@@ -102,4 +101,3 @@ def mask_shared_replies(messages: list[Message], rejected: Any, own_from: int, f
             break
         if is_trained_reply(messages[index]):
             messages[index]["weight"] = 0
-            findings.corrections.add("shared-history")

@@ -33,7 +33,6 @@ class Continuation:
     completion: str
     notes: tuple[str, ...] = ()
     """What the user is told was done to the row."""
-    corrections: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

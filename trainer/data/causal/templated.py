@@ -11,7 +11,6 @@ from shardrun.trainer.data.chat.messages import Message
 from shardrun.trainer.data.readers.rows import SetAside
 from shardrun.trainer.data.tokenizer import CONTROL_TOKEN, Tokenizer
 
-_CORRECTION = "templated-rows"
 _AS_WRITTEN = "the prompt has a chat template applied already, so it is taken as it is"
 _FOREIGN = (
     "the prompt is in another model's chat template, and is taken as it is; messages would get this one's"
@@ -62,9 +61,7 @@ class TemplatedRows:
         is_own = all(marker in self._own for marker in self._marker.findall(prompt))
         if is_own and self._template and not any(stop in text for stop in self._stops):
             text += self._template.end_of_turn or ""
-        return Continuation(
-            prompt, text, (*chat.findings.notes, _AS_WRITTEN if is_own else _FOREIGN), (_CORRECTION,)
-        )
+        return Continuation(prompt, text, (*chat.findings.notes, _AS_WRITTEN if is_own else _FOREIGN))
 
     def up_to_stop(self, record: Continuation) -> Continuation:
         """Ends the completion with its first stop token, if the prompt is templated or only spaces follow that."""
@@ -73,14 +70,14 @@ class TemplatedRows:
         if not (found := [(at, at + len(stop)) for stop in self._stops if (at := find(stop)) >= 0]):
             return record
         start, end = min(found)
-        notes, corrections = record.notes, (_CORRECTION,)
+        notes = record.notes
         if text[end:].strip():
             notes += (_AFTER_STOP,)
         if not text[:start].strip():
-            raise SetAside("there is no reply to train on", corrections)
+            raise SetAside("there is no reply to train on")
         if end == len(text) and text.endswith(self._stops[0]):
             return record
-        return replace(record, completion=text[:end], notes=notes, corrections=corrections)
+        return replace(record, completion=text[:end], notes=notes)
 
     def without_typed_stops(self, chat: Chat) -> Chat:
         """The chat without the stop tokens that close its replies, which the template is about to add.
@@ -98,5 +95,4 @@ class TemplatedRows:
                 text = text.rstrip()
             if text and not is_spoken_of and "segments" not in message:
                 messages[index] = message | {"content": text}
-                chat.findings.corrections.add(_CORRECTION)
         return replace(chat, messages=messages)

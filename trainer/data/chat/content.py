@@ -66,10 +66,6 @@ def _read_result(written: Any, kind: str, findings: Findings) -> dict[str, Any]:
         text = read_content(value, "user", findings).text
     else:
         text = read_content(value, "tool", findings).text
-    if kind == "tool_result" and (
-        key not in ("", "content") or id_key not in ("", "tool_use_id") or "name" in result
-    ):
-        findings.corrections.add("tool-contents")
     names = {"name": result.get("name"), "tool_call_id": result.get(id_key)}
     return {"role": "tool", **{name: str(value) for name, value in names.items() if value}, "content": text}
 
@@ -83,15 +79,13 @@ def _read_reasoning(written: dict[str, Any], kind: str, findings: Findings) -> s
     value = part.get(key)
     if isinstance(value, dict):
         return _read_reasoning(value, kind, findings)
-    if key not in ("", kind, "text"):
-        findings.corrections.add("reasoning-parts")
     return read_content(value, "assistant", findings).text
 
 
 def _read_part(written: dict[str, Any], content: Content, findings: Findings) -> str:
     """Returns the text of one part, or adds to `content` what else it is."""
     part = keyed(written)
-    kind, is_typed = _kind(part), part.get("type") is not None
+    kind = _kind(part)
     if kind in _REASONING:
         content.reasoning.append(_read_reasoning(written, kind, findings))
         return ""
@@ -107,8 +101,6 @@ def _read_part(written: dict[str, Any], content: Content, findings: Findings) ->
             content.results.append(_read_result(part[key] if key else written, kind, findings))
         if key:
             findings.account(written, ("type", key, "text"), _PREFIX)
-        if not is_typed and "text" in part:
-            findings.corrections.add("tool-contents")
         return as_text(part.get("text"), "a part's text") if key else ""
     names = (kind,) if kind == "refusal" else CONTENT_KEYS if kind.endswith("text") else ()
     if not (key := next((key for key in names if key in part), "")):
@@ -121,7 +113,6 @@ def _read_part(written: dict[str, Any], content: Content, findings: Findings) ->
     )
     text = as_text(part[key], "a part's text")
     if part.get("thought") is True:
-        findings.corrections.add("reasoning-parts")
         content.reasoning.append(text)
         return ""
     return text
@@ -131,11 +122,8 @@ def read_content(value: Any, role: str, findings: Findings) -> Content:
     """Reads the content of a message that has `role`. An object that is no part is written as JSON."""
     if isinstance(value, dict) and keyed(value).get("type") == "text":
         value = [value]
-    if role == "tool" and isinstance(value, list):
-        are_parts = all(map(_is_result_part, value))
-        if are_parts != all(isinstance(p, dict) and not {"type", "text"}.isdisjoint(keyed(p)) for p in value):
-            findings.corrections.add("tool-contents")
-        value = value if are_parts else json_text(value)
+    if role == "tool" and isinstance(value, list) and not all(map(_is_result_part, value)):
+        value = json_text(value)
     if not isinstance(value, list):
         return Content(as_text(json_text(value) if isinstance(value, dict) else value, "its content"))
     content = Content()

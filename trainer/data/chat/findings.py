@@ -25,10 +25,6 @@ class Findings:
     """The message keys that hold a value, each with whether it was used, as an ordered set."""
     notes: list[str] = field(default_factory=list)
     """What the user is told was done to the row."""
-    corrections: set[str] = field(default_factory=set)
-    """The names of the `corrections.CORRECTIONS` that change the row."""
-    flagged_context: bool = False
-    """Whether `turn-flags` changes a message that is not a reply, which matters only to `train_on: all`."""
     paired: bool = False
     """Whether the last reply was picked as the preferred one of several."""
     turns: list[WrittenTurn] = field(default_factory=list)

@@ -58,9 +58,6 @@ def _is_trained(values: dict[str, Any], role: str, used: list[str], findings: Fi
             trained = False
         elif role != "assistant" or value not in (0, 1):
             findings.notes.append(_SCALED if role == "assistant" else _MARKED_CONTEXT)
-    if weight and not trained and role == "assistant":
-        findings.corrections.add("turn-flags")
-    findings.flagged_context |= bool(weight) and not trained and role != "assistant"
     return bool(weight) and trained
 
 
@@ -75,12 +72,11 @@ def _preferred_candidate(candidates: Any, findings: Findings) -> Any:
     return preferred[0].get("content")
 
 
-def _marks(segments: list[Segment], has_calls: bool, findings: Findings) -> Message:
+def _marks(segments: list[Segment], has_calls: bool) -> Message:
     """The keys that leave the marked parts of a reply untrained."""
     trained = [is_trained for text, is_trained in segments if text.strip()]
     if all(trained):
         return {}
-    findings.corrections.add("masked-parts")
     return {"segments": segments} if any(trained) or has_calls else {"weight": 0}
 
 
@@ -103,7 +99,6 @@ def _read_with_role(values: dict[str, Any], role: str, used: list[str], findings
         and values["refusal"]
     ):
         key, value = "refusal", values["refusal"]
-        findings.corrections.add("refusals")
     used += [key, calls_key, *(name for name, text in thoughts.items() if text in reasoning)]
     content = read_content(value, role, findings)
     message: Message = {"role": role}
@@ -111,8 +106,6 @@ def _read_with_role(values: dict[str, Any], role: str, used: list[str], findings
         message["tool_calls"] = calls
     if reasoning := reasoning + content.reasoning:
         message["reasoning_content"] = "\n\n".join(dict.fromkeys(filter(None, reasoning)))
-        if message["reasoning_content"] != reasoning[-1]:
-            findings.corrections.add("reasoning-parts")
     if not key and len(message) == 1:
         raise RowError(f"it has no `content`, only {listing(values)}. Add it")
     message |= {name: str(values[name]) for name in _COPIED_KEYS if values.get(name)}
@@ -124,11 +117,9 @@ def _read_with_role(values: dict[str, Any], role: str, used: list[str], findings
         used.append(offsets)
         segments = offset_segments(content.text, values[offsets])
     if role == "assistant" and message.get("weight") != 0:
-        message |= _marks(segments, "tool_calls" in message, findings)
-    if content.results and not content.text:
-        if not calls:
-            return content.results
-        findings.corrections.add("tool-contents")
+        message |= _marks(segments, "tool_calls" in message)
+    if content.results and not content.text and not calls:
+        return content.results
     return [*content.results, message]
 
 
@@ -193,7 +184,6 @@ def _continues_turn(before: Message, message: Message) -> bool:
 
 
 def _join(turn: Message, message: Message, findings: Findings) -> None:
-    findings.corrections.add("split-turns")
     if message.get("weight") == 0 and turn.get("weight") != 0:
         findings.notes.append(_HALF_TRAINED)
     if "segments" in message:

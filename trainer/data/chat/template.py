@@ -53,8 +53,6 @@ class Turn:
     end: int
     note: str | None = None
     """What the user must be told, if the reply could not be put after the generation prompt."""
-    corrections: tuple[str, ...] = ()
-    """The names of the `corrections.CORRECTIONS` that change it."""
 
 
 def _shared_length(first: str, second: str) -> int:
@@ -179,15 +177,12 @@ class ChatTemplate:
         system = [{"role": "system", "content": "Hello"}] * self.writes_system
         return self._try([*system, _QUESTION, _ANSWER, _QUESTION], prompt=True) + "".join(self.stop_tokens)
 
-    def writes_date(self, messages: Sequence[Message] = (_QUESTION,), tools: Tools = ()) -> bool:
-        """Whether the text of this chat, or else of a plain one, depends on `today`."""
-        return self.today is not None and self._try(messages, tools) != self._on_another_day._try(
-            messages, tools
-        )
-
-    @cached_property
-    def _on_another_day(self) -> "ChatTemplate":
-        return self.with_arguments({DATE_ARGUMENT: "1999-12-30"})
+    def writes_date(self) -> bool:
+        """Whether the text of a plain chat depends on `today`."""
+        if self.today is None:
+            return False
+        on_another_day = self.with_arguments({DATE_ARGUMENT: "1999-12-30"})
+        return self._try([_QUESTION], ()) != on_another_day._try([_QUESTION], ())
 
     def render(self, messages: Sequence[Message], tools: Tools = (), prompt: bool = False) -> str:
         """Applies the template, with the generation prompt if `prompt`. Raises `RowError` if the template fails."""
@@ -320,7 +315,7 @@ class ChatTemplate:
         """
         prompt, written = self.prompt(messages[:-1], tools), self.render(messages, tools)
         text, start = written, len(prompt)
-        reasoning, corrections = reasoning_of(messages[-1]), []
+        reasoning = reasoning_of(messages[-1])
         if (
             not written.startswith(prompt)
             and messages[-2]["role"] == "tool"
@@ -338,7 +333,7 @@ class ChatTemplate:
                     return turn, written
                 # The prompt holds a whole empty block of reasoning, or the like, that no reply is written with.
                 if self._try([*messages[:-1], _ANSWER], tools).startswith(_MARK, start):
-                    text, start, corrections = prompt + text[start:], len(prompt), ["generation-prompt"]
+                    text, start = prompt + text[start:], len(prompt)
         if reasoning and reasoning.splitlines()[0].strip() not in text[start:]:
             # The template strips reasoning even from the last reply, yet the model has to generate it.
             if prompt.rstrip().endswith("</think>"):
@@ -358,9 +353,8 @@ class ChatTemplate:
             stop = self.call_closing if "tool_calls" in messages[-1] else self._next_role
             is_as_written, text, end = text == written, text[:end] + stop, end + len(stop)
             written = text if is_as_written else written
-            corrections.append("role-stops")
         note = None if text.startswith(prompt) else self._off_prompt_note(bool(reasoning))
-        return Turn(text, start, end, note, tuple(corrections)), written
+        return Turn(text, start, end, note), written
 
     def _with_empty_reasoning(self, messages: Sequence[Message], tools: Tools, prompt: str) -> Turn | None:
         """Where the prompt opens reasoning that the reply lacks: the reply in the form of one that has some."""
@@ -372,8 +366,7 @@ class ChatTemplate:
         if turn.start != len(prompt) or not turn.text.startswith(prompt + _THOUGHT):
             return None
         text = prompt + turn.text[len(prompt + _THOUGHT) :]
-        corrections = (*turn.corrections, "generation-prompt")
-        return replace(turn, text=text, end=turn.end - len(_THOUGHT), corrections=corrections)
+        return replace(turn, text=text, end=turn.end - len(_THOUGHT))
 
     @cache  # noqa: B019 (a process has few templates)
     def _off_prompt_note(self, has_reasoning: bool) -> str:

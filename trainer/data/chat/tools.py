@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardrun.trainer.data.chat.findings import Findings
-from shardrun.trainer.data.readers.rows import RowError, is_filled, keyed, structured
+from shardrun.trainer.data.readers.rows import RowError, keyed, structured
 
 Tool = dict[str, Any]
 """`{"type": "function", "function": {"name", "description", "parameters"}}`."""
@@ -57,7 +57,7 @@ def _functions(tool: dict[str, Any]) -> list[dict[str, Any]]:
     return [_function(each) for each in _objects(tool.get("toolSpec", tool))]
 
 
-def read_tools(value: Any, findings: Findings | None = None) -> list[Tool]:
+def read_tools(value: Any) -> list[Tool]:
     """Reads OpenAI, Anthropic, Gemini or Bedrock tool definitions, as objects or JSON text. Raises `RowError`."""
     if value is None or (isinstance(value, str) and not value.strip()):
         return []
@@ -66,10 +66,7 @@ def read_tools(value: Any, findings: Findings | None = None) -> list[Tool]:
         if "function" in tool:
             tools.append(tool)
             continue
-        functions = _functions(tool)
-        if findings and functions != [tool]:
-            findings.corrections.add("tool-definitions")
-        tools += [{"type": "function", "function": function} for function in functions]
+        tools += [{"type": "function", "function": function} for function in _functions(tool)]
     return tools
 
 
@@ -82,8 +79,6 @@ def _read_call(written: Any, findings: Findings) -> Call:
     key = next((key for key in _ARGUMENT_KEYS if key in function), "")
     arguments = {} if function.get(key) in (None, "") else structured(function[key])
     id_key = next((key for key in _CALL_ID_KEYS if call.get(key)), "")
-    if (key == "args" and is_filled(arguments)) or id_key not in ("", "id"):
-        findings.corrections.add("tool-contents")
     findings.account(written, ("type", "function", "name", "status", key, id_key), "tool_calls.")
     if inner is not written:
         findings.account(inner, ("name", key), "tool_calls.function.")

@@ -128,10 +128,9 @@ class RankedEncoder(CausalEncoder):
             examples[:-1] = map(_with_prompt_labels, examples[:-1])
         notes = [*record.notes, *(note for row, _ in sides for note in row.notes)]
         notes += [_REPEATED] * (len(examples) < len(sides))
-        corrections = [*record.corrections, *(name for row, _ in sides for name in row.corrections)]
         cut = len(sides) < len(record.sides) or any(row.cut for row, _ in sides)
         examples[0] = replace(examples[0], columns=columns)
-        return EncodedRow(examples, cut, list(dict.fromkeys(notes)), one_group=True, corrections=corrections)
+        return EncodedRow(examples, cut, list(dict.fromkeys(notes)), one_group=True)
 
     def input_reader(self, columns: Columns) -> Callable[[dict[str, Any]], list[Encoded]]:
         return super().input_reader(columns.without("chosen", "rejected", "label", "score", "winner"))
@@ -176,7 +175,7 @@ class JudgedEncoder(RankedEncoder):
             )
             for example, desirable in zip(row.examples, verdicts, strict=True)
         ]
-        return EncodedRow(examples, row.cut, row.notes, corrections=row.corrections)
+        return EncodedRow(examples, row.cut, row.notes)
 
     def example_names(self, group: Group) -> Sequence[str]:
         return ["desirable" if group.columns["desirable"] else "undesirable"]

@@ -62,7 +62,6 @@ class Replies:
     """By how much a reward model should prefer one to another."""
     fields: RowFields = field(default=RowFields({}))
     notes: Sequence[str] = ()
-    corrections: Sequence[str] = ()
 
 
 def replying(prompt: list[int], reply: list[int]) -> Tokens:
@@ -178,14 +177,14 @@ class RankedFormat:
             None if scores.paths or apart.is_certain else apart.order,
         )
         notes = [_PARTLY_SCORED] if len(kept) < len(apart.replies) else []
-        return replace(found, fields=fields, notes=notes, corrections=scores.corrections)
+        return replace(found, fields=fields, notes=notes)
 
     def read(self, row: dict[str, Any]) -> Replies:
         """Reads the replies from best to worst."""
         is_ids = self.layout.get("chosen") == _ID_COLUMNS["chosen"]
         found = self._ids(row) if is_ids else self._scored(lift_request(row))
         if len(set(found.scores)) < 2:
-            raise SetAside(NO_PREFERENCE, found.corrections)
+            raise SetAside(NO_PREFERENCE)
         order = sorted(range(len(found.sides)), key=lambda index: -found.scores[index])
         sides: Sequence[Record] = [found.sides[index] for index in order]
         if chats := [side for side in sides if isinstance(side, Chat)]:

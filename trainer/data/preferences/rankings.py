@@ -29,7 +29,6 @@ class Scores(NamedTuple):
     """One for each reply, or None for one without a score. The higher is the preferred."""
     paths: Sequence[str] = ()
     """The fields that they were read from. Empty if the row has nothing but its order to go by."""
-    corrections: Sequence[str] = ()
 
 
 def number_in(value: Any, what: str) -> float:
@@ -95,13 +94,9 @@ class Ranking:
         if self.given:
             return self._listed(row, self.given[0], order.size)
         if self.replies and (name := _known_scores(row, self.replies)):
-            on_messages = "." in name and any(
-                isinstance(item, list) for item in structured(row[self.replies])
-            )
-            is_new = name in _SCORE_KEYS or on_messages
-            return self._listed(row, name, order.size)._replace(corrections=["listed-scores"] * is_new)
+            return self._listed(row, name, order.size)
         if self.found:
-            raise SetAside(UNSCORED, ["listed-scores"])
+            raise SetAside(UNSCORED)
         return Scores(as_laid_out)
 
     def _listed(self, row: Mapping[str, Any], name: str, count: int) -> Scores:

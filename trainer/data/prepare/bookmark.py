@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -33,7 +32,7 @@ class Bookmark(ExitStack):
         if not (saved := read_sealed(self._file)):
             return
         if all(writer.resume(saved["writers"][name]) for name, writer in self.writers.items()):
-            self.rows, survey.corrections = saved["rows"], Counter(saved["corrections"])
+            self.rows = saved["rows"]
             print_note(f"note: The first {self.rows:,} rows of data.{survey.purpose} were tokenized earlier.")
         else:
             self.writers = self._new_writers()
@@ -49,6 +48,6 @@ class Bookmark(ExitStack):
         self.rows += rows
         if time.monotonic() - self._saved_at >= SAVE_SECONDS:
             writers = {name: writer.state() for name, writer in self.writers.items()}
-            values = {"rows": self.rows, "writers": writers, "corrections": dict(self._survey.corrections)}
+            values = {"rows": self.rows, "writers": writers}
             write_text(self._file, json.dumps(sealed(values)))
             self._saved_at = time.monotonic()

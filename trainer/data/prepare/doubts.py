@@ -1,7 +1,7 @@
 """The refusals of rows that can be read, but perhaps wrongly or at too great a cost.
 
-They stop a new run. A run that has begun has read those rows already, perhaps under a release that had no such check,
-and the fingerprint of its examples shows whether they are the same. So it can still be resumed and scored.
+They stop a new run. A run that has begun has trained on those rows already, and the fingerprint of its examples shows
+whether they are still the same. So it can be resumed and scored.
 """
 
 from collections.abc import Iterator

@@ -1,7 +1,6 @@
 """Turns a job's sources into examples on disk. The work is done once, however many ranks and runs ask for it."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import islice
@@ -54,7 +53,8 @@ def prepare_data(job: Job, encoder: RowEncoder) -> PreparedData:
         fingerprint,
         tuple(found["label_names"]),
         notices,
-        found["corrections"],
+        digest([[part.checksum for _, part in survey.parts] for survey in surveys.values()]),
+        tuple(found.get("split_columns", ())),
         tuple(FieldUse(**use) for use in found["fields"]),
     )
 
@@ -139,9 +139,6 @@ def _write(
                 splits += [name] * bool(writer.examples)
     if job.traits.problems and label_names and "eval" in splits:
         notices += _unscored_classes(StoredSplit(folder / "eval"), label_names)
-    corrections: Counter[str] = Counter()
-    for survey in surveys.values():
-        corrections.update(survey.corrections)
     fields = [
         use for survey in surveys.values() for each in survey.checkers for use in each.counter.uses.values()
     ]
@@ -152,7 +149,7 @@ def _write(
         "notices": notices,
         "idle_keys": idle_keys,
         "doubts": list(dict.fromkeys(each for survey in surveys.values() for each in survey.doubts.messages)),
-        "corrections": corrections,
+        "split_columns": [d.column for survey in surveys.values() for d in survey.divisions.values() if d],
         "fields": [asdict(use) for use in fields],
     }
     (folder / "prepared.json").write_text(json.dumps(found))
@@ -177,8 +174,6 @@ def _encode(survey: Survey, names: dict[int, str], label_ids: dict[str, int], bo
             if event.kind == "cut":
                 summary.cut = summary.cut or RowCount(0, event.origin)
                 summary.cut.rows += 1
-            elif event.kind == "correction":
-                survey.corrections[event.reason] += int(event.split == "train")
             else:
                 count(getattr(summary, event.kind), event.reason, event.origin)
         bookmark.advance(result.rows)

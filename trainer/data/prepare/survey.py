@@ -71,8 +71,6 @@ class Survey:
     """For each source that has a column of splits: the rows that it takes, or None for all."""
     _divided: set[int] = field(default_factory=set)
     """The indexes in `parts` of the files that have that column."""
-    corrections: Counter[str] = field(default_factory=Counter)
-    """The training rows that each correction changed, in either pass, as in `PreparedData.corrections`."""
     _label_sets: dict[tuple[str, ...], int] = field(default_factory=dict)
     _row_label_sets: array = field(default_factory=lambda: array("i"))
     """Where whole rows are labelled: for each usable row, the number of its labels in `_label_sets`."""
@@ -127,7 +125,6 @@ class Survey:
         self.divisions[source] = division = divide(part, self.purpose, column, counts, is_given)
         if division and division.left_out:
             notify(f"{part.source.path}: {division.notice(self.purpose)}")
-            self.corrections["split-column"] += division.left_out if self.purpose == "train" else 0
 
     def _taken(self, index: int, rows: Iterator[Row]) -> Iterator[Row]:
         """The rows of a file that belong to this split."""
@@ -171,7 +168,6 @@ class Survey:
                     self.fates.append(KEPT)
                 except SetAside as reason:
                     count(self.set_aside, str(reason), origin)
-                    self.corrections.update(dict.fromkeys(reason.corrections, int(self.purpose == "train")))
                     self.fates.append(UNUSED)
         except RowError as error:
             raise UserError(f"{part.name}, {row.unit} {row.number}: {error}.") from None

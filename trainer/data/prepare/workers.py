@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from shardrun.trainer.data.columns import ignored_fields
 from shardrun.trainer.data.field_paths import without_fields
 from shardrun.trainer.data.prepare.store import Block, Place, pack
-from shardrun.trainer.data.readers.rows import RowError, SetAside, ShortFloat, keyed
+from shardrun.trainer.data.readers.rows import RowError, SetAside, keyed
 from shardrun.trainer.data.row_encoder import Encoded, EncodedRow, RowEncoder, RowFormat
 from shardrun.trainer.data.row_sizes import characters
 from shardrun.trainer.data.tokenizer import Tokenizer
@@ -49,7 +49,7 @@ class RowEvent(NamedTuple):
 
     split: str
     kind: str
-    """`cut`, `set_aside`, `notes`, or `correction`, whose `reason` is the correction's name."""
+    """`cut`, `set_aside` or `notes`."""
     reason: str
     origin: str
 
@@ -79,10 +79,6 @@ def _unknown_notes(row: EncodedRow, tokenizer: Tokenizer) -> list[str]:
     ]
 
 
-def _correction_events(item: PendingRow, names: Iterable[str]) -> list[RowEvent]:
-    return [RowEvent(item.split, "correction", name, item.origin) for name in dict.fromkeys(names)]
-
-
 def _encode_chunk(encoder: RowEncoder, label_ids: Mapping[str, int], items: list[PendingRow]) -> EncodedChunk:
     examples: dict[str, list[tuple[Encoded, Place, bytes]]] = {}
     events, ignored = [], ignored_fields(encoder.job)
@@ -93,18 +89,12 @@ def _encode_chunk(encoder: RowEncoder, label_ids: Mapping[str, int], items: list
             row = encoder.encode(item.row_format.read(visible), label_ids, scored)
         except SetAside as reason:
             events.append(RowEvent(item.split, "set_aside", str(reason), item.origin))
-            events += _correction_events(item, reason.corrections)
             continue
         except RowError as error:
             raise UserError(f"{item.origin}: {error}.") from None
         events += [RowEvent(item.split, "cut", "", item.origin)] * row.cut
         notes = [*row.notes, *_unknown_notes(row, encoder.tokenizer)]
         events += [RowEvent(item.split, "notes", note, item.origin) for note in notes]
-        events += _correction_events(item, row.corrections)
-        if any(
-            isinstance(visible.get(name), ShortFloat) for name in chain(*item.row_format.columns.values())
-        ):
-            events += _correction_events(item, ["short-floats"])
         for position, example in enumerate(row.examples):
             if encoder.keeps_rows and not (row.one_group and position):
                 example = replace(example, columns={**example.columns, "row": item.values})

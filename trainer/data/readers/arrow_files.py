@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardrun.trainer.config.data import Source
-from shardrun.trainer.data.readers.rows import Row, ShortFloat, listing
+from shardrun.trainer.data.readers.rows import Row, WrittenNumber, listing
 from shardrun.trainer.util.errors import UserError
 from shardrun.trainer.util.packages import require_package
 
@@ -45,7 +45,7 @@ def _with_short_floats(batch: Any) -> list[dict[str, Any]]:
             if (value := row[name]) is not None and (text := repr(float(str(np.float32(value))))) != repr(
                 value
             ):
-                row[name] = ShortFloat(value)
+                row[name] = WrittenNumber(value)
                 row[name].text = text
     return rows
 

@@ -57,20 +57,11 @@ class RowError(Exception):
 class SetAside(Exception):
     """The row is valid but has nothing to learn from. The message says why, such as `the text is empty`."""
 
-    def __init__(self, reason: str, corrections: Iterable[str] = ()) -> None:
-        super().__init__(reason)
-        self.corrections = tuple(corrections)
-        """The names of the `corrections.CORRECTIONS` without which the row would be trained."""
-
 
 class WrittenNumber(float):
     """A number that remembers its spelling, so that `1.10` is not trained as `1.1`."""
 
     text: str
-
-
-class ShortFloat(WrittenNumber):
-    """A 32-bit float, whose spelling is `0.1` where Python's would be `0.10000000149011612`."""
 
 
 @lru_cache(maxsize=4096)

@@ -8,6 +8,7 @@ import time
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -95,13 +96,17 @@ class Part:
         """Whether the source's `split` picks this part, or its sheet, from among others."""
         return self.form in ("hub", "workbook") or Path(self.source.path).is_dir()
 
-    def identity(self) -> list[Any]:
-        """This part's entry in the cache key, which changes whenever its rows may have."""
+    @cached_property
+    def checksum(self) -> str | None:
+        """The file's checksum, or the commit of a data set on the Hub."""
         try:
-            content = file_digest(self.path) if self.path else self.commit
+            return file_digest(self.path) if self.path else self.commit
         except OSError as error:
             raise UserError(f"Cannot read {self.name}: {error.strerror}. Check its permissions.") from None
-        return [self.name, content, self.source.subset, self.split_names, self.encoding]
+
+    def identity(self) -> list[Any]:
+        """This part's entry in the cache key, which changes whenever its rows may have."""
+        return [self.name, self.checksum, self.source.subset, self.split_names, self.encoding]
 
     def rows(self, reading: Reading) -> Iterator[Row]:
         if self.path is None:

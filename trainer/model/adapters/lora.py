@@ -55,11 +55,11 @@ def _new_config(model: Any, spec: ModelSpec, settings: Lora, new_modules: Sequen
         *(name for name in new_modules if name.split(".")[0] not in heads),
     ]
     embeddings_saved = any(name.rpartition(".")[2] in saved for name in _embedding_names(model))
-    if spec.settings.legacy:
+    if not spec.rules.only_projections:
         check_names(model, "lora.targets", named_targets(settings))
         targets: dict[str, Any] = {"target_modules": named_targets(settings) or ALL_LINEAR}
     else:
-        targets = target_options(model, settings, saved, spec.trained_names)
+        targets = target_options(model, settings, saved, spec.adapted_layers)
     return LoraConfig(
         task_type=spec.peft_type,
         r=settings.r,
@@ -119,7 +119,7 @@ def add_adapter(model: Any, spec: ModelSpec, token_ids: Sequence[int], new_modul
             cause = " ".join(str(error).split())[:300].rstrip(".")
             remedy = "Give the model that it was made for." if spec.files.adapter else "Change lora.targets."
             raise UserError(f"PEFT cannot put the adapter on {spec.files.name}: {cause}. {remedy}") from None
-    if not isinstance(targets, str) and not spec.files.adapter and not spec.settings.legacy:
+    if not isinstance(targets, str) and not spec.files.adapter and spec.rules.only_projections:
         config.target_modules = (
             targets  # PEFT shortens long lists to names that it reads otherwise on loading.
         )

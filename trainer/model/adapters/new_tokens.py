@@ -50,8 +50,8 @@ def _untrained(spec: ModelSpec, tokens: Sequence[int]) -> set[int]:
 def tokens_to_train(spec: ModelSpec) -> tuple[int, ...]:
     """The ids of the tokens whose embeddings train beside a new adapter. It is the same on every rank."""
     tokenizer = spec.tokenizer
-    familiar = [token for token in tokenizer.trained_token_ids if token in tokenizer.familiar_ids]
-    if spec.settings.legacy or not familiar:
+    own = [token for token in tokenizer.trained_token_ids if token in tokenizer.own_special_ids]
+    if not spec.rules.skips_known_tokens or not own:
         return tokenizer.trained_token_ids
-    known = set(familiar) - (set() if _was_tuned_for_chat(spec) else _untrained(spec, familiar))
+    known = set(own) - (set() if _was_tuned_for_chat(spec) else _untrained(spec, own))
     return tuple(token for token in tokenizer.trained_token_ids if token not in known)

@@ -107,12 +107,11 @@ def _named_modules(model: Any, named: list[str], matched: Collection[str], has_e
     return paths
 
 
-def _spared(model: Any, named: list[str], trained_names: Callable[[], Collection[str]]) -> set[str]:
-    """The layers that are `left_alone`, but for those that a run which has begun already has adapters on."""
+def _spared(model: Any, named: list[str], adapted_layers: Callable[[], Collection[str]]) -> set[str]:
+    """The layers that are `left_alone`, except for those that the run already has adapters on."""
     if not (layers := left_alone(model)):
         return set()
-    adapted = {name.removeprefix("base_model.model.").partition(".lora_A.")[0] for name in trained_names()}
-    spared = layers.keys() - adapted
+    spared = layers.keys() - adapted_layers()
     for path in sorted(spared):
         if has_own_product(layers[path]) and any(is_name(name) and matches(path, name) for name in named):
             raise UserError(
@@ -126,14 +125,14 @@ def target_options(
     model: Any,
     settings: Lora,
     heads: Collection[str],
-    trained_names: Callable[[], Collection[str]] = frozenset,
+    adapted_layers: Callable[[], Collection[str]] = frozenset,
 ) -> dict[str, Any]:
     """The arguments of PEFT's `LoraConfig` that say what is adapted. `heads` are trained in full instead.
 
-    `trained_names` gives the names of the parameters that the run has trained so far.
+    `adapted_layers` gives the paths of the layers that the run already has adapters on, which it keeps.
     """
     named, towers = named_targets(settings), tower_paths(model)
-    spared = _spared(model, named, trained_names)
+    spared = _spared(model, named, adapted_layers)
     stacks = [
         f"{path}.{name}"
         for path, module in layout.stacked_experts(model).items()

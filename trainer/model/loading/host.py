@@ -108,7 +108,7 @@ def _from_pretrained(spec: ModelSpec, attention: str | None, dtype: torch.dtype 
             return _from_pretrained(spec, attention, dtype, lazily=False)
         if model.can_generate() and (spec.files.folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(spec.files.folder)
-    if not spec.settings.legacy:
+    if spec.rules.keeps_wide_tensors:
         stored_weights.restore_wide_tensors(model, tensors if load_as != torch.float32 else {})
         _restore_computed_buffers(model, spec)
     return model, report
@@ -196,7 +196,7 @@ def _finish(host: HostModel, spec: ModelSpec, with_weights: bool) -> HostModel:
     _grow_embeddings(host.model, spec)
     if spec.lora or spec.files.adapter:
         host.model = _adapted(host, spec, with_weights)
-    if not spec.settings.legacy:
+    if spec.rules.removes_towers:
         freeze_towers(base_of(host.model))
     freeze(host.model, spec, host.new_weights)
     return host

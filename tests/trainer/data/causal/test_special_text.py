@@ -42,7 +42,7 @@ def test_a_templated_prompt_is_taken_as_it_is_up_to_the_first_end(read, prompt, 
 
 def test_an_end_of_turn_that_is_not_eos_is_not_followed_by_eos(read, tiny_llama):
     encoder, data = read([{"prompt": PROMPT, "completion": f"red{END}"}], model=tiny_llama)
-    assert (trained_texts(encoder, data.train), data.corrections) == ([f"red{END}"], {"templated-rows": 1})
+    assert trained_texts(encoder, data.train) == [f"red{END}"]
 
 
 def test_another_models_template_is_not_wrapped_and_is_pointed_out(read):
@@ -57,7 +57,6 @@ def test_another_models_template_is_not_wrapped_and_is_pointed_out(read):
 def test_an_end_that_is_written_already_is_trained_once(read, row):
     encoder, data = read([row])
     assert trained_texts(encoder, data.train)[0].endswith(f"red.{END}")
-    assert data.corrections == {"templated-rows": 1}
 
 
 def test_a_special_token_in_a_message_stays_text(read, tmp_path):
@@ -75,7 +74,7 @@ def test_a_special_token_in_a_message_stays_text(read, tmp_path):
     example = data.train[0]
     assert example.input_ids.tolist() == [*prompt, *as_text(answer), end, *as_text("\n")]
     assert example.labels[example.labels >= 0].tolist() == [*as_text(answer), end]
-    assert (data.notices, data.corrections) == ((), {"typed-tokens": 1})
+    assert data.notices == ()
     details = data.eval.details(0)
     assert details["reference"] == answer
     assert encoder.encode_prompt(question) == ScoredChat.of(details).before(-1).prompt_ids(encoder.tokenizer)
@@ -112,7 +111,6 @@ def test_a_template_that_writes_the_date_gives_the_same_tokens_on_another_day(re
     rows = [chat(user("a"), assistant("red"))]
     encoder, first = read(rows, model=model)
     assert "model.template_args.today" in first.notices[0]
-    assert first.corrections == {"template-date": 1}
 
     class Later(datetime):
         @classmethod

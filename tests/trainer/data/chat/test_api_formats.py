@@ -216,8 +216,8 @@ def test_of_a_preference_only_the_preferred_last_reply_is_trained(prepare, name)
 def test_replies_from_where_two_chats_part_are_all_preferred(prepare):
     rest = [user("q3"), assistant("last")]
     row = {"chosen": [*HISTORY, assistant("good"), *rest], "rejected": [*HISTORY, assistant("bad"), *rest]}
-    _, trained, data = prepare(row)
-    assert (trained, data.corrections) == ([f"good{END}last{END}"], {"shared-history": 1})
+    _, trained, _ = prepare(row)
+    assert trained == [f"good{END}last{END}"]
 
 
 @pytest.mark.parametrize(
@@ -241,7 +241,6 @@ def test_a_reply_that_is_marked_as_untrained_is_context(prepare, flag):
     )
     assert "wrong" in text
     assert (trained, data.notices) == ([f"right{END}"], ())
-    assert data.corrections == ({} if "weight" in flag else {"turn-flags": 1})
 
 
 def test_a_scaled_loss_is_trained_with_a_notice(prepare):

@@ -63,7 +63,6 @@ def test_a_model_that_closes_no_turn_stops_with_the_next_roles_token(prepare):
     assert trained_texts(encoder, data.train) == ['[call delay {"line": "east"}]<|observation|>Yes<|user|>']
     stops = encoder.tokenizer.hf.convert_ids_to_tokens(encoder.tokenizer.stop_ids)
     assert {"<|user|>", "<|observation|>"} <= set(stops)
-    assert data.corrections == {"role-stops": 1}
 
 
 def test_text_that_the_template_writes_after_the_result_is_trained_before_its_call(prepare):
@@ -76,7 +75,7 @@ def test_text_that_the_template_writes_after_the_result_is_trained_before_its_ca
 def test_a_reply_without_reasoning_follows_the_generation_prompt(prepare, thinks, trained):
     encoder, data = prepare(thinking_template(thinks), chat(user("q"), assistant("a")))
     assert texts(encoder, data.train)[0].endswith("assistant\n<think></think>a<|im_end|>")
-    assert (trained_texts(encoder, data.train), data.corrections) == ([trained], {"generation-prompt": 1})
+    assert trained_texts(encoder, data.train) == [trained]
 
 
 def test_reasoning_that_the_prompt_turns_off_gets_a_notice_that_names_the_switch(prepare):

@@ -54,7 +54,6 @@ def test_each_call_gets_a_turn_and_its_own_result_where_the_template_writes_one(
     text = texts(encoder, data.train)[0]
     assert text.index(east) < text.index("east is late") < text.index(west) < text.index("west is late")
     assert "each call gets a turn of its own" in data.notices[0]
-    assert data.corrections == {"parallel-calls": 1}
 
 
 @pytest.mark.parametrize(
@@ -94,7 +93,6 @@ def test_a_rows_template_arguments_hold_for_that_row_alone(prepare):
         "/gruff",
         "/gruff",
     ]
-    assert data.corrections == {"row-template-args": 1}
     [notice] = data.notices
     assert "'mod', which the template does not read" in notice and "line 3" in notice
 

@@ -29,7 +29,7 @@ def test_each_key_takes_its_own_rows_of_a_sorted_file(bert, tmp_path, named):
     )
     assert (len(data.train), len(data.eval), len(data.test)) == (120, 3, 2)
     assert data.eval.origin(0).endswith("line 121")
-    assert data.corrections == {"split-column": 5}
+    assert set(data.split_columns) == {"split"}
     assert "not the 5 of 'dev', 'test'" in data.notices[0]
 
 
@@ -56,7 +56,7 @@ def test_a_file_without_training_rows_says_which_it_has(tiny_llama, tmp_path):
 @pytest.mark.parametrize("splits", [["test"] * 4, ["easy", "hard"] * 2])
 def test_a_column_that_names_one_split_or_none_divides_nothing(tiny_llama, tmp_path, splits):
     _, data = prepared(tiny_llama, write(tmp_path, splits))
-    assert (len(data.train), data.corrections) == (4, {})
+    assert (len(data.train), data.split_columns) == (4, ())
 
 
 def test_the_files_of_one_source_are_divided_together(tiny_llama, tmp_path):

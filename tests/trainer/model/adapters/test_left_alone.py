@@ -90,4 +90,4 @@ def test_a_run_that_has_adapters_on_a_tower_keeps_them(t5gemma2):
     layer = "base_model.model.model.encoder.vision_tower.encoder.layers.0.mlp.fc1"
     spec = model_spec(t5gemma2)
     stored = trained(spec) | {f"{layer}.lora_{side}.default.weight" for side in "AB"}
-    assert trained(replace(spec, trained_names=lambda: stored)) == stored
+    assert trained(replace(spec, adapted_layers=lambda: {layer.removeprefix("base_model.model.")})) == stored

@@ -1,0 +1,6 @@
+"""The names that both a run folder and the code that finds a model's files need to know."""
+
+TRAINING_CONFIG = "training_config.json"
+"""The file with the job that made an export. Every export has it."""
+STARTING_MODEL = "starting_model"
+"""The folder in which a run keeps its copy of the adapter that it starts from."""
