@@ -7,7 +7,6 @@ import os
 import signal
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 
@@ -65,19 +64,38 @@ def test_a_live_holder_keeps_its_lock_beyond_the_lease(without_flock, tmp_path):
     lock.release()
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [("lustre", "rw,localflock"), ("nfs", "rw,nolock"), ("nfs4", "local_lock=all"), ("gpfs", "rw")],
-)
-def test_a_flock_that_each_node_is_granted_apart_is_not_trusted(
-    without_flock, monkeypatch, tmp_path, kind, options
+def test_a_lease_that_a_power_cut_left_empty_expires(without_flock, tmp_path):
+    (tmp_path / ".ranks.lock.lease").touch()
+    take_lock(RunFolder(tmp_path), "ranks").release()
+    assert not is_locked(RunFolder(tmp_path), "ranks")
+
+
+def test_a_lock_ends_at_once_with_a_holder_on_this_node_but_not_while_that_is_suspended(
+    monkeypatch, tmp_path
 ):
+    monkeypatch.setattr(file_lock, "LEASE_SECONDS", LEASE_SECONDS)
+    run, taken = RunFolder(tmp_path), FORKS.Event()
+    holder = FORKS.Process(target=lambda: (take_lock(run, "ranks"), taken.set(), time.sleep(60)))
+    holder.start()
+    try:
+        taken.wait()
+        os.kill(holder.pid, signal.SIGSTOP)
+        with pytest.raises(UserError, match="still going"):
+            take_lock(run, "ranks")
+        os.kill(holder.pid, signal.SIGCONT)
+        time.sleep(0.2)
+    finally:
+        holder.kill()
+    os.waitid(os.P_PID, holder.pid, os.WEXITED | os.WNOWAIT)  # It has ended, and nothing has reaped it.
+    assert not is_locked(run, "ranks")
+
+
+def test_a_flock_that_each_node_is_granted_apart_is_not_trusted(without_flock, monkeypatch, tmp_path):
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-    mounts = [("/", "ext4", "rw"), (str(tmp_path), "autofs", "rw"), (str(tmp_path), kind, options)]
-    listed = [SimpleNamespace(mountpoint=at, fstype=fstype, opts=opts) for at, fstype, opts in mounts]
-    monkeypatch.setattr("psutil.disk_partitions", lambda **_: listed)
     run = RunFolder(tmp_path / "run")
-    lock = take_lock(run, "ranks")
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr("socket.gethostname", lambda: "another-node")
+        lock = take_lock(run, "ranks")
     assert is_locked(run, "ranks")
     with pytest.raises(UserError, match="still going"):
         take_lock(run, "ranks")
