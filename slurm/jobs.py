@@ -95,12 +95,5 @@ def job_state(job_id: str) -> JobState | None:
     return None
 
 
-def end_time(job_id: str) -> int | None:
-    """When a running job reaches its time limit, in Unix time, or None if it has none."""
-    command = ("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "-o", "%e")
-    end = call(*command, environment={**os.environ, "SLURM_TIME_FORMAT": "%s"}).stdout.strip()
-    return int(end) if end.isdigit() else None
-
-
 def cancel_job(job_id: str) -> None:
     call("scancel", job_id)

@@ -11,20 +11,9 @@ from contextlib import suppress
 
 import psutil
 
-from shardrun.slurm.commands import SlurmError
-from shardrun.slurm.jobs import end_time
 from shardrun.slurm.script import END_VARIABLE
 
 OVERTIME_SECONDS = 15.0
-
-
-def _time_limit() -> int | None:
-    """When the job's time is up, in Unix time. A container may have no `squeue`, and an older script no variable."""
-    if (given := os.environ.get(END_VARIABLE, "")).isdigit():
-        return int(given)
-    with suppress(SlurmError):
-        return end_time(os.environ["SLURM_JOB_ID"])
-    return None
 
 
 def kill_in_overtime(launcher: psutil.Process, terminated: threading.Event) -> None:
@@ -32,10 +21,10 @@ def kill_in_overtime(launcher: psutil.Process, terminated: threading.Event) -> N
 
     So a TERM before the limit, as on preemption, leaves the ranks all of their grace time.
     """
-    if (limit := _time_limit()) is None:  # Asked now, since Slurm's TERM would reach `squeue` too.
+    if not (limit := os.environ.get(END_VARIABLE, "")).isdigit():  # The job has no time limit.
         return
     terminated.wait()
-    time.sleep(max(limit - time.time(), 0) + OVERTIME_SECONDS)
+    time.sleep(max(int(limit) - time.time(), 0) + OVERTIME_SECONDS)
     with suppress(psutil.NoSuchProcess):
         for process in [*launcher.children(recursive=True), launcher]:
             with suppress(psutil.NoSuchProcess):
