@@ -67,7 +67,7 @@ def _environment_for(options: Collection[str]) -> dict[str, str]:
 
 
 def check_script(script: Path, options: Collection[str]) -> None:
-    """Have Slurm validate the script without queueing it. Raises `SlurmError` with Slurm's objection."""
+    """Have Slurm validate the script without queueing it. Raises `SlurmError` with Slurm's reason."""
     call("sbatch", "--test-only", str(script), environment=_environment_for(options))
 
 

@@ -17,6 +17,7 @@ from shardrun.launcher.runs.preflight import check_can_be_pushed
 from shardrun.trainer.checkpoint.folder import DamagedCheckpoint, saved_steps
 from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_same_job
 from shardrun.trainer.config.job import Job, Precision
+from shardrun.trainer.config.model_files import ADAPTER_CONFIG
 from shardrun.trainer.export.hub import PushError, check_push, push, warn_of_quota
 from shardrun.trainer.export.sharing import read_lineage, shareable
 from shardrun.trainer.run.checksums import file_checksum
@@ -130,7 +131,7 @@ def _write_safetensors(
 ) -> None:
     if source:
         models.export_to(run, job, source, folder, merge, precision=precision)
-    elif precision or (merge and (run.final / "adapter_config.json").exists()):
+    elif precision or (merge and (run.final / ADAPTER_CONFIG).exists()):
         _convert_final(run, job, precision, folder)
     else:
         _copy_final(run, folder)

@@ -15,7 +15,7 @@ from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.causal.encoder import CausalEncoder
 from shardrun.trainer.data.chat.tools import Tool, read_tools
-from shardrun.trainer.data.columns import Columns, given_columns, ignored_fields
+from shardrun.trainer.data.columns import ignored_fields, source_columns
 from shardrun.trainer.data.field_paths import without_fields
 from shardrun.trainer.data.readers.rows import Reading, RowError, SetAside, is_filled, keyed
 from shardrun.trainer.data.readers.sources import Part, find_parts
@@ -117,16 +117,13 @@ class LoadedModel:
 
     def _rows_of(self, part: Part) -> Iterator[list[Encoded]]:
         source = self.job.data.train[0]
-        given, rows = (
-            given_columns(self.job, source),
-            part.rows(replace(self.encoder.reading(source), notify=print_once)),
-        )
+        rows = part.rows(replace(self.encoder.reading(source), notify=print_once))
         first = list(islice(rows, FIRST_ROWS))
         if not first:
             raise UserError(f"{part.name} has no rows.")
         row, ignored = first[0], ignored_fields(self.job)
         try:
-            read = self.encoder.input_reader(Columns(first, given, ignored))
+            read = self.encoder.input_reader(source_columns(self.job, source, first))
             for row in chain(first, rows):
                 yield read(self._with_tools(without_fields(keyed(row.values), ignored)[0]))
         except (RowError, SetAside) as error:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from shardrun.trainer.config.job import Job
+from shardrun.trainer.config.model_files import ADAPTER_CONFIG
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.outputs import without_outputs
 from shardrun.trainer.util.errors import UserError
@@ -15,7 +16,7 @@ def _model_files(name: str) -> Iterator[Path]:
     folder = Path(name)
     if folder.is_dir():
         yield from folder.iterdir()
-        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
         if isinstance(base, str) and Path(base).is_dir():
             yield from Path(base).iterdir()
 

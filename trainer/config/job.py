@@ -378,7 +378,7 @@ class Job(Section):
             )
         if self.train.length_curriculum and traits.rows != "supervised":
             raise ValueError(f"train.length_curriculum would cut the replies that {name} scores. Remove it")
-        if self.data.train_on == "all" and traits.rows in ("ranked", "judged"):
+        if self.data.train_on == "all" and traits.rows in ("ranked", "unpaired"):
             raise ValueError(f"{name} scores replies, so data.train_on cannot be `all`. Remove it")
         if self.train.global_batch_size < traits.least_batch_size:
             raise ValueError(

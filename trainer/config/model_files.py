@@ -12,7 +12,7 @@ from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download, t
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from shardrun.trainer.config.job import Job, Model
-from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.errors import UserError, first_line, one_line
 from shardrun.trainer.util.file_names import STARTING_MODEL, TRAINING_CONFIG
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -283,7 +283,7 @@ def load_config(job: Job, files: ModelFiles) -> Any:
             raise UserError(
                 f"{files.name} runs its own code. If you trust it, set model.trust_remote_code=true."
             ) from None
-        raise UserError(f"Cannot read the config of {files.name}: {str(error).splitlines()[0]}") from None
+        raise UserError(f"Cannot read the config of {files.name}: {first_line(error)}.") from None
     _override(config, files.with_overrides(job.model.config), "model.config")
     return config
 
@@ -307,5 +307,4 @@ def _set(config: Any, key: str, value: Any, prefix: str) -> None:
     try:
         setattr(config, key, float(value) if isinstance(old, float) and isinstance(value, int) else value)
     except (errors.StrictDataclassError, AttributeError, TypeError, ValueError) as error:
-        cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise UserError(f"{prefix}.{key} cannot be {value!r} ({cause}). Change it.") from None
+        raise UserError(f"{prefix}.{key} cannot be {value!r} ({one_line(error)}). Change it.") from None

@@ -69,8 +69,8 @@ class ObjectiveTraits:
     tasks: tuple[str, ...] = tuple(name for name, task in TASKS.items() if task.objective == "sft")
     options: Mapping[str, Any] = field(default_factory=dict)
     """The keys of the job's `objective` that it takes, each with its default or None."""
-    rows: Literal["supervised", "ranked", "judged", "any"] = "supervised"
-    """What a row holds: replies to imitate, a prompt's replies from best to worst, one reply that is judged good
+    rows: Literal["supervised", "ranked", "unpaired", "any"] = "supervised"
+    """What a row holds: replies to imitate, a prompt's replies from best to worst, one reply that is marked good
     or bad, or whichever of these the file has."""
     learning_rates: tuple[float, float] = (2e-4, 2e-5)
     """The default learning rate with LoRA, and without."""
@@ -101,7 +101,7 @@ OBJECTIVES = {
     "kto": _for_language_models(
         "kto",
         {"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0, "reference": None},
-        rows="judged",
+        rows="unpaired",
         learning_rates=(1e-5, 1e-6),
         uses_reference=True,
         further_passes=2,  # The mismatched pairs, under the model and under the reference.

@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.job import Job
@@ -57,9 +58,12 @@ class Columns:
     """The columns of one file, known from its first rows, less the `ignored` fields."""
 
     def __init__(
-        self, first_rows: Sequence[Row], given: Mapping[str, tuple[str, ...]], ignored: Sequence[str] = ()
+        self,
+        first_rows: Iterable[Mapping[str, Any]],
+        given: Mapping[str, tuple[str, ...]],
+        ignored: Sequence[str] = (),
     ) -> None:
-        self.rows = [keyed(row.values) for row in first_rows]
+        self.rows = [keyed(row) for row in first_rows]
         self.names = list(dict.fromkeys(name for row in self.rows for name in row))
         self.given = {role: tuple(map(self._named, names)) for role, names in given.items()}
         for role, names in self.given.items():
@@ -84,7 +88,7 @@ class Columns:
     def without(self, *roles: str) -> "Columns":
         """The same columns, as if the job named none for these roles."""
         given = {role: names for role, names in self.given.items() if role not in roles}
-        return Columns([Row(row, 0, "row") for row in self.rows], given)
+        return Columns(self.rows, given)
 
     def only(self, roles: Sequence[str], task: str) -> None:
         """Raises `RowError` if the job names columns for a role that is not among the task's `roles`."""
@@ -116,3 +120,8 @@ class Columns:
             f"the column for the {role} is missing: none of {listing(self.names)} is named like "
             f"{listing(names, 3)}. Say which one it is with data.columns.{role}=NAME, or by its number from 1"
         )
+
+
+def source_columns(job: Job, source: Source, first_rows: Iterable[Row]) -> Columns:
+    """The columns of one of the source's files, with the roles and the ignored fields that the job gives."""
+    return Columns((row.values for row in first_rows), given_columns(job, source), ignored_fields(job))

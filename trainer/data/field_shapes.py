@@ -114,8 +114,8 @@ def _is_permutation(items: Sequence[Any]) -> bool:
 def _turn_number(item: dict[str, Any]) -> Any:
     """The turn that a note such as `{"turn": 1, "bad": true}` is on. Any other object is returned as it is."""
     numbers = [value for path, value in leaves(item, "") if _TURN_KEY.fullmatch(path)]
-    is_judged = sum(as_number(value) is not None for _, value in leaves(item, "")) > 1
-    return numbers[0] if numbers and is_judged else item
+    has_scores = sum(as_number(value) is not None for _, value in leaves(item, "")) > 1
+    return numbers[0] if numbers and has_scores else item
 
 
 def _counts_up(items: list[Any]) -> bool:

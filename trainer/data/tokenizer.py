@@ -20,7 +20,7 @@ from shardrun.trainer.run.cache import digest, file_digest
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.migrations import build_rules
 from shardrun.trainer.util.decoding import read_text
-from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.errors import UserError, one_line
 
 # The special tokens in a template from a file, which comes with no tokenizer to list them.
 CONTROL_TOKEN = re.compile("<\\|\\w+\\|>|<\uff5c[^\uff5c<>]+\uff5c>|<(?:start|end)_of_turn>")
@@ -90,9 +90,7 @@ def _from_pretrained(folder: Path, name: str, trust_remote_code: bool) -> Any:
             raise UserError(
                 f"{name} runs its own code. If you trust it, set model.trust_remote_code=true."
             ) from None
-        raise UserError(
-            f"Cannot load the tokenizer of {name}: {' '.join(str(error).split())[:300]}"
-        ) from None
+        raise UserError(f"Cannot load the tokenizer of {name}: {one_line(error)}.") from None
 
 
 def _leading_ids(tokenizer: Any) -> tuple[int, ...]:

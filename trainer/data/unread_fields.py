@@ -3,7 +3,7 @@
 Where a row does not say, a reader has to assume something: that a list of replies starts with the best, or that
 every reply of a chat is to be trained. It states that as a `fields.Assumption`. `field_shapes` finds the shape
 of each unread field beside it: a number or a flag on each item, a list as long as the items, an index into them, a
-flag on the whole row, or the names of splits. A field is judged over the whole file, since one that is the same
+flag on the whole row, or the names of splits. A field is checked over the whole file, since one that is the same
 everywhere singles nothing out, and one that has the shape in a few rows has it by chance.
 """
 
@@ -225,14 +225,14 @@ class UnreadFields:
         }
         return len(evidence.values) > 1 or (evidence.are_flags and evidence.fits < rows.get(shape, 0))
 
-    def refusal(self, settled: Mapping[str, str]) -> str | None:
-        """The error's message, if a field could overturn the reading. `settled` has the role of each named path."""
+    def refusal(self, given_roles: Mapping[str, str]) -> str | None:
+        """The error's message, if a field could overturn the reading. `given_roles` has the role of each named path."""
         found = [
             (shape, paths, evidence)
             for (shape, paths), evidence in self._evidence.items()
-            if self._could_overturn(shape, paths, evidence) and paths[0] not in settled
+            if self._could_overturn(shape, paths, evidence) and paths[0] not in given_roles
         ]
-        if not {"score", "winner"}.isdisjoint(settled.values()):
+        if not {"score", "winner"}.isdisjoint(given_roles.values()):
             found = [each for each in found if each[0] not in (Shape.CONTRARY, Shape.SIDE)]
         if not found:
             return None
@@ -244,7 +244,7 @@ class UnreadFields:
         said = shape.value.format(item=item[evidence.assumption.about] if evidence.assumption else "")
         return (
             f"{evidence.origin}: {_quoted(paths)} {said} and {'are' if len(paths) > 1 else 'is'} not read, so "
-            f"{_remedy(shape, paths, evidence, 'mask' in settled.values())}. "
+            f"{_remedy(shape, paths, evidence, 'mask' in given_roles.values())}. "
             + (f"The same doubt holds for {_quoted(others)}. " if others else "")
             + f"If {'they do' if len(every) > 1 else 'it does'} not matter, "
             f"set data.ignore=[{','.join([*self._ignored, *every])}]."

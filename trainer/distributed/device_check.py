@@ -10,6 +10,7 @@ import torch
 from shardrun.trainer.config.plan import DeviceKind
 from shardrun.trainer.distributed.cuda_support import availability_problem, card_problem, gpus_are_offered
 from shardrun.trainer.run.folder import RunFolder
+from shardrun.trainer.util.errors import first_line
 
 _NAMES = {"cpu": "the CPU", "cuda": "a GPU", "mps": "Apple's GPU"}
 _PLAN_AGAIN = "`shardrun train` plans for the devices at hand; by hand, delete the run's plan.json."
@@ -50,8 +51,7 @@ def _gpu_problem(index: int) -> str | None:
         torch.cuda.set_device(index)
         torch.ones(1, device=f"cuda:{index}").item()
     except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        return f"GPU {index} does not run a kernel ({reason}). Check `nvidia-smi`, or use another GPU."
+        return f"GPU {index} does not run a kernel ({first_line(error)}). Check `nvidia-smi`, or use another GPU."
     return None
 
 

@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from shardrun.trainer.distributed.device_check import FoundDevice, first_problem
 from shardrun.trainer.distributed.network import interface_to, is_loopback, resolved
-from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.errors import UserError, first_line
 
 COLLECTIVE_TIMEOUT = timedelta(days=1)
 _PARTING_TIMEOUT = timedelta(seconds=10)
@@ -73,12 +73,8 @@ def _try_gloo(store: dist.Store, rank: int, world_size: int, timeout: timedelta)
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "its default interface")
         raise UserError(
             f"Rank {rank} on {socket.gethostname()} cannot reach the other nodes over {interface} "
-            f"({_first_line(error)}). Set GLOO_SOCKET_IFNAME to an interface that all nodes share."
+            f"({first_line(error)}). Set GLOO_SOCKET_IFNAME to an interface that all nodes share."
         ) from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def join_ranks(device: FoundDevice, seconds: float) -> dist.Store:
@@ -92,7 +88,7 @@ def join_ranks(device: FoundDevice, seconds: float) -> dist.Store:
         raise UserError(
             device.problem
             or f"The ranks did not meet at {os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']} "
-            f"({_first_line(error)}). Check that every node has started, and can reach that address."
+            f"({first_line(error)}). Check that every node has started, and can reach that address."
         ) from None
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) < world_size:
         if interface := interface_to(main_address, os.environ.get("NCCL_SOCKET_IFNAME")):

@@ -39,7 +39,7 @@ from shardrun.trainer.planning.memory.saving import export_file_bytes
 from shardrun.trainer.run.disk import free_bytes, writing_to
 from shardrun.trainer.run.files import write_json, write_text
 from shardrun.trainer.run.ownership import Notify, print_note
-from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.errors import UserError, one_line
 from shardrun.trainer.util.file_names import TRAINING_CONFIG
 from shardrun.trainer.util.units import format_size, limit_bytes
 
@@ -50,10 +50,6 @@ Loader = Callable[[torch.dtype, Rounding, bool], Any]
 
 # With a larger standard deviation of the share of the update that is kept, 16 bits are too few to hold it.
 _MOST_CHANCE = 0.05
-
-
-def _first_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
 
 
 def _rounded(
@@ -224,7 +220,7 @@ class Export:
             try:
                 found = logits.example_logits(model, stream, self.spec)
             except Exception as error:  # A model's own kernels may need a GPU.
-                obstacle = f"the trained model does not run on a CPU ({_first_line(error)})"
+                obstacle = f"the trained model does not run on a CPU ({one_line(error)})"
             else:
                 if found.isfinite().all():
                     return found
@@ -292,6 +288,6 @@ def rehearse_export(spec: ModelSpec, job: Job) -> None:
         raise
     except Exception as error:  # Transformers validates a config as it saves it, with errors of many types.
         raise UserError(
-            f"This job's result could not be exported after training: {_first_line(error)}. Correct model.config, "
+            f"This job's result could not be exported after training: {one_line(error)}. Correct model.config, "
             f"export.merge, or config.json or generation_config.json in {spec.files.folder}."
         ) from None

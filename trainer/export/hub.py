@@ -15,7 +15,7 @@ from shardrun.trainer.config.model_files import ADAPTER_CONFIG, outage
 from shardrun.trainer.export.sharing import public_name, shareable
 from shardrun.trainer.run.files import read_json, write_json
 from shardrun.trainer.run.ownership import README, RECORD_FILE, Written, read_record, write_record
-from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.errors import UserError, first_line
 from shardrun.trainer.util.file_names import TRAINING_CONFIG
 from shardrun.trainer.util.units import format_size
 
@@ -30,8 +30,7 @@ class PushError(Exception):
 
 
 def _reason(error: Exception) -> str:
-    text = outage(error) or getattr(error, "server_message", None) or str(error)
-    return text.strip().partition("\n")[0].rstrip(".")
+    return outage(error) or first_line(getattr(error, "server_message", None) or error)
 
 
 def _why_not_private(repository: str) -> str | None:

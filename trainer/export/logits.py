@@ -1,7 +1,7 @@
 """Compares an export with the trained model by their logits on a short example.
 
 The models compute in fp32 on the CPU, a layer at a time, so that only their weights differ. Fine-tuning changes the
-logits little, so an error is also judged against the change from the base model.
+logits little, so an error is also measured against the change from the base model.
 """
 
 import warnings

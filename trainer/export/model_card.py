@@ -11,7 +11,7 @@ from huggingface_hub import ModelCardData
 
 from shardrun.trainer.config.data import Source
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.model_files import ModelFiles
+from shardrun.trainer.config.model_files import ADAPTER_CONFIG, ModelFiles
 from shardrun.trainer.export.serving import beyond_lora, vllm_command
 from shardrun.trainer.export.sharing import public_name, read_lineage, shareable
 from shardrun.trainer.model.spec import ModelSpec
@@ -88,7 +88,7 @@ def model_card(
     `gguf` describes a GGUF file: its `kind`, the `command` that serves it, and the `verdict` of its check.
     `bf16_share` is how much of an adapter's output PEFT's own forward pass keeps in bf16.
     """
-    run, files, adapter = RunFolder.of(job), spec.files, read_json(folder / "adapter_config.json")
+    run, files, adapter = RunFolder.of(job), spec.files, read_json(folder / ADAPTER_CONFIG)
     location, serves = job.export.hub or "path/to/this/folder", job.traits.causal and job.traits.generates
     events = read_log(run.metrics_file).events
     plan, steps = run.read_plan(), [e for e in events if e["event"] == "step" and e["step"] <= step]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from shardrun.trainer.data.causal.encoder import CausalEncoder
 from shardrun.trainer.data.examples import Example
-from shardrun.trainer.data.preferences.encoders import AnyRowEncoder, JudgedEncoder, RankedEncoder
+from shardrun.trainer.data.preferences.encoders import AnyRowEncoder, RankedEncoder, UnpairedEncoder
 from shardrun.trainer.evaluation.predictor import Details, TextGenerator
 from shardrun.trainer.model.forward.packed import PackedForward
 from shardrun.trainer.tasks.base import Task
@@ -35,7 +35,7 @@ TASK = Task(
     ReplyGenerator,
     by_rows={
         "ranked": {"encoder": RankedEncoder, "predictor": ChosenReplyGenerator},
-        "judged": {"encoder": JudgedEncoder, "predictor": ChosenReplyGenerator},
+        "unpaired": {"encoder": UnpairedEncoder, "predictor": ChosenReplyGenerator},
         "any": {"encoder": AnyRowEncoder, "predictor": ChosenReplyGenerator},
     },
 )

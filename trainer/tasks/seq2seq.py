@@ -11,7 +11,7 @@ from shardrun.trainer.data.fields import Assumption
 from shardrun.trainer.data.languages import code_for, language_tags
 from shardrun.trainer.data.prepare.first_look import decide_from_rows
 from shardrun.trainer.data.prepare.survey import Survey
-from shardrun.trainer.data.readers.rows import Row, SetAside, cell, column_key, joined_text, keyed, structured
+from shardrun.trainer.data.readers.rows import SetAside, cell, column_key, joined_text, keyed, structured
 from shardrun.trainer.data.row_encoder import ColumnFormat, Encoded, EncodedRow, Piece, Roles, RowEncoder
 from shardrun.trainer.evaluation.metrics import Metric
 from shardrun.trainer.evaluation.predictor import TextGenerator
@@ -55,7 +55,7 @@ def _sentences(value: Any) -> Any:
 
 
 def _unnested_columns(columns: Columns) -> Columns:
-    return Columns([Row(_unnested(row), 0, "row") for row in columns.rows], columns.given)
+    return Columns(map(_unnested, columns.rows), columns.given)
 
 
 def _named_after(language: str | None) -> tuple[str, ...]:
@@ -213,7 +213,9 @@ def _settle(job: Job, spec: ModelSpec) -> dict[str, Any]:
             found[f"data.{role}_language"] = codes.pop() if len(codes) == 1 else None
         return {key: code for key, code in found.items() if code}
 
-    return decide_from_rows(Seq2SeqEncoder(job, spec.tokenizer, spec.config), decide) if roles else {}
+    if not roles:
+        return {}
+    return decide_from_rows(Seq2SeqEncoder(job, spec.tokenizer, spec.config), decide, only_formats=True)
 
 
 TASK = Task(

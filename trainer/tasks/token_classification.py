@@ -225,8 +225,9 @@ def _settle(job: Job, spec: ModelSpec) -> dict[str, Any]:
         has_spans = any(row_format.kind == _SPANS for row_format in survey.formats.values())
         return {"data.word_split": "punctuation"} if has_spans else {}
 
-    is_open = job.data.word_split == "auto"
-    return decide_from_rows(TaggingEncoder(job, spec.tokenizer, spec.config), decide) if is_open else {}
+    if job.data.word_split != "auto":
+        return {}
+    return decide_from_rows(TaggingEncoder(job, spec.tokenizer, spec.config), decide, only_formats=True)
 
 
 TASK = Task(

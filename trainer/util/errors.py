@@ -39,7 +39,7 @@ def missing_extra(package: str, extra: str, needed_for: str) -> UserError:
     return UserError(f"{needed_for} needs {package}, which is not installed. Run: {install_command(extra)}")
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     """Return the first line of an error's message without its full stop, or the error's type if it has no message."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 

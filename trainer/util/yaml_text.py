@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from shardrun.trainer.util.decoding import read_text
-from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.errors import UserError, first_line
 
 MAX_NESTING = 100
 """The deepest that a job, or a row of data, may be nested."""
@@ -112,7 +112,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}.") from None
+        raise UserError(f"{origin}: not valid YAML: {first_line(error)}.") from None
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

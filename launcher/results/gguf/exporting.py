@@ -28,6 +28,7 @@ from shardrun.trainer.run.files import read_json, write_json, write_text
 from shardrun.trainer.run.ownership import print_note
 from shardrun.trainer.tasks import model_spec
 from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.file_names import TRAINING_CONFIG
 from shardrun.trainer.util.units import format_size
 
 CHECK_FILE = "check.json"
@@ -110,7 +111,7 @@ class GgufExport:
         fix_arguments(merged, template_arguments(self.job, spec.tokenizer))
         self._convert(merged, unquantized)
         trained = trained_log_probs(merged, self.job, spec, cases) if self.tools.server else None
-        for name in ("training_config.json", "metrics.json", LINEAGE_FILE):
+        for name in (TRAINING_CONFIG, "metrics.json", LINEAGE_FILE):
             if (merged / name).exists():
                 (merged / name).rename(folder / name)
         shutil.rmtree(merged)

@@ -14,7 +14,7 @@ from shardrun.trainer.data.causal.preferences import (
 from shardrun.trainer.data.causal.records import Chat
 from shardrun.trainer.data.chat.content import read_content
 from shardrun.trainer.data.chat.findings import Findings
-from shardrun.trainer.data.chat.messages import Message, is_trained_reply, read_messages
+from shardrun.trainer.data.chat.messages import Message, has_own_prompt, is_trained_reply, read_messages
 from shardrun.trainer.data.chat.tools import Tool, read_tools
 from shardrun.trainer.data.readers.chat_keys import CONTENT_KEYS, ROLES, is_chat, is_chat_without_roles
 from shardrun.trainer.data.readers.rows import (
@@ -168,7 +168,7 @@ class ChatReader:
             reply = self._turn("assistant", columns)
         if not row.get("history"):
             prompt = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in prompt]
-        if any(message["role"] == "user" for message in reply[:2]):
+        if has_own_prompt(reply):
             prompt = self._unrepeated(prompt, reply)
         messages = prompt + reply
         name = "reasoning_content" if row.get("reasoning_content") else "reasoning"

@@ -9,9 +9,15 @@ from shardrun.trainer.data.causal.chats import SYSTEMS, lift_request
 from shardrun.trainer.data.causal.formats import CausalFormat, is_lone_reply
 from shardrun.trainer.data.causal.preferences import is_scored
 from shardrun.trainer.data.chat.messages import Message, read_messages
-from shardrun.trainer.data.columns import Columns, given_columns, ignored_fields, source_reading
+from shardrun.trainer.data.columns import (
+    Columns,
+    given_columns,
+    ignored_fields,
+    source_columns,
+    source_reading,
+)
 from shardrun.trainer.data.readers.chat_keys import is_chat, is_chat_without_roles
-from shardrun.trainer.data.readers.rows import Row, RowError, listing, structured
+from shardrun.trainer.data.readers.rows import RowError, listing, structured
 from shardrun.trainer.data.readers.sources import Part, find_parts
 from shardrun.trainer.data.readers.text_files import LAST_PASSAGE
 from shardrun.trainer.data.row_encoder import ENCODER_VERSION, FIRST_ROWS, Roles, RowFormat
@@ -87,7 +93,7 @@ def lifted(columns: Columns) -> Columns:
     """The columns that the rows have after `lift_request`."""
     if all(lift_request(row) is row for row in columns.rows):
         return columns
-    return Columns([Row(lift_request(row), 0, "row") for row in columns.rows], columns.given)
+    return Columns(map(lift_request, columns.rows), columns.given)
 
 
 def detect_format(columns: Columns) -> CausalFormat:
@@ -156,7 +162,7 @@ def _is_chat_file(part: Part, job: Job, detect: Callable[[Columns], RowFormat]) 
     if (known := recall(key)) is None:
         reading = source_reading(job, part.source, KNOWN_COLUMNS, "passages")
         rows = list(islice(part.rows(reading), FIRST_ROWS))
-        known = bool(rows) and "chat" in detect(Columns(rows, given, ignored)).kind
+        known = bool(rows) and "chat" in detect(source_columns(job, part.source, rows)).kind
         remember(key, known)
     return known
 

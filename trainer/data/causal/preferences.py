@@ -5,9 +5,9 @@ from typing import Any
 
 from shardrun.trainer.data.chat.findings import Findings
 from shardrun.trainer.data.chat.marked_parts import flag_value
-from shardrun.trainer.data.chat.messages import Message, is_trained_reply, read_messages
+from shardrun.trainer.data.chat.messages import Message, is_trained_reply, read_messages, whole_chat_in
 from shardrun.trainer.data.readers.chat_keys import is_chat
-from shardrun.trainer.data.readers.rows import RowError, SetAside, keyed, structured
+from shardrun.trainer.data.readers.rows import RowError, SetAside, keyed
 
 VERDICTS = ("label", "kto_tag")
 """The columns that say whether a row's one reply is a good one."""
@@ -74,26 +74,17 @@ def _said(message: Message) -> tuple[str, list[Any]]:
     return message["content"].strip(), [call["function"] for call in message.get("tool_calls", ())]
 
 
-def _rejected_replies(rejected: Any) -> list[Message] | None:
-    """The replies of a rejected side that is a whole chat. None if it is only another last reply."""
-    try:
-        messages = read_messages(rejected) if is_chat(structured(rejected)) else []
-    except RowError:  # That side is not trained, so a fault in it does no harm.
-        return None
-    is_whole = any(message["role"] == "user" for message in messages[:2])
-    return [message for message in messages if message["role"] == "assistant"] if is_whole else None
-
-
 def mask_shared_replies(messages: list[Message], rejected: Any, own_from: int) -> None:
     """Gives weight 0 to the replies that the chosen chat shares with the `rejected` side: nobody preferred them.
 
     Where `rejected` does not repeat the history, the shared replies are those before the index `own_from`, or
     else before the last turn.
     """
-    others = _rejected_replies(rejected)
+    other_chat = whole_chat_in(rejected)
+    others = [message for message in other_chat if message["role"] == "assistant"]
     indexes = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     for number, index in enumerate(indexes[:-1]):
-        if others is None:
+        if not other_chat:
             shared = index < (own_from or len(messages))
         else:
             shared = number < len(others) and _said(others[number]) == _said(messages[index])

@@ -11,7 +11,7 @@ from shardrun.trainer.data.causal.records import Chat, Continuation, Document
 from shardrun.trainer.data.chat.messages import read_messages
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED
-from shardrun.trainer.data.readers.rows import Row, RowError, cell
+from shardrun.trainer.data.readers.rows import RowError, cell
 
 # Rows are read just as in training, so each is given a reply, which is then dropped.
 _REPLY = "?"
@@ -27,9 +27,7 @@ def prompt_reader(
         given = {role: names for role, names in columns.given.items() if role != "response"}
         # HumanEval's prompts are code to continue, not messages.
         reply = "canonical_solution" if "entry_point" in columns.names else "response"
-        row_format = detect_format(
-            Columns([Row(row | {reply: _REPLY}, 0, "row") for row in columns.rows], given)
-        )
+        row_format = detect_format(Columns([row | {reply: _REPLY} for row in columns.rows], given))
 
     def prompt_in(row: dict[str, Any]) -> list[int]:
         row = {name: value for name, value in lift_request(row).items() if name not in VERDICTS}

@@ -7,7 +7,7 @@ from shardrun.trainer.data.chat.content import read_content
 from shardrun.trainer.data.chat.findings import Findings, WrittenTurn
 from shardrun.trainer.data.chat.marked_parts import FLAGS, OFFSET_KEYS, Segment, flag_value, offset_segments
 from shardrun.trainer.data.chat.tools import read_calls
-from shardrun.trainer.data.readers.chat_keys import CONTENT_KEYS, ITEM_ROLES, ROLES, is_exchange
+from shardrun.trainer.data.readers.chat_keys import CONTENT_KEYS, ITEM_ROLES, ROLES, is_chat, is_exchange
 from shardrun.trainer.data.readers.rows import (
     RowError,
     as_text,
@@ -52,7 +52,7 @@ def _is_trained(values: dict[str, Any], role: str, used: list[str], findings: Fi
         if (value := flag_value(values[name])) is None:
             continue
         findings.marked = True
-        if value in (0, 1) or role != "assistant":  # A reply's other weights are judged as unread fields.
+        if value in (0, 1) or role != "assistant":  # A reply's other weights are checked as unread fields.
             used.append(name)
         if value == FLAGS[name]:
             trained = False
@@ -229,3 +229,17 @@ def read_messages(value: Any, findings: Findings | None = None) -> list[Message]
                 messages.append(message)
     findings.unread = []
     return messages
+
+
+def has_own_prompt(reply: list[Message]) -> bool:
+    """Whether the messages of a reply are a whole chat, which starts with the conversation before the reply."""
+    return any(message["role"] == "user" for message in reply[:2])
+
+
+def whole_chat_in(reply: Any) -> list[Message]:
+    """The messages in a reply's cell if they are a whole chat. Otherwise empty, as they are if the cell is faulty."""
+    try:
+        messages = read_messages(reply) if is_chat(structured(reply)) else []
+    except RowError:
+        return []
+    return messages if has_own_prompt(messages) else []

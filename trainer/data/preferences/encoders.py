@@ -16,8 +16,8 @@ from shardrun.trainer.data.preferences.notices import balance_notices, length_no
 from shardrun.trainer.data.preferences.ranked import EQUAL, OTHER_PROMPTS, ROLES, Replies, detect_ranked
 from shardrun.trainer.data.preferences.unpaired import (
     VERDICT_COLUMNS,
-    Judged,
-    detect_judged,
+    UnpairedReply,
+    detect_unpaired,
     without_verdicts,
 )
 from shardrun.trainer.data.readers.rows import RowError, SetAside, listing
@@ -27,7 +27,7 @@ from shardrun.trainer.data.row_sizes import check_sizes
 MOST_REPLIES = 1024
 _REWRITTEN = "the template rewrites earlier turns, so a side with several replies is not one sequence"
 _REPEATED = "a reply repeats a better one, and is left out"
-_UNPAIRED = "the best reply of each row is taken as desirable, and the others as undesirable."
+_TAKEN_APART = "the best reply of each row is taken as desirable, and the others as undesirable."
 
 
 def _reply_start(example: Encoded) -> int:
@@ -68,11 +68,11 @@ class RankedEncoder(CausalEncoder):
                 f"{self.job.objective.name} compares replies, and no column is named `chosen` or `responses`. "
                 f"If {listed!r} lists them, set data.columns.response={listed}"
             )
-        is_judged = not set(VERDICT_COLUMNS).isdisjoint(columns.names)
+        has_verdict = not set(VERDICT_COLUMNS).isdisjoint(columns.names)
         raise RowError(
             f"{self.job.objective.name} compares replies, but the file has {listing(columns.names)}, not `chosen` "
             "and `rejected` or a list of `responses`. Name them, as in data.columns.chosen=NAME "
-            "data.columns.rejected=NAME" + "; for one reply with a label, set objective=kto" * is_judged
+            "data.columns.rejected=NAME" + "; for one reply with a label, set objective=kto" * has_verdict
         )
 
     def check_row(self, row: dict[str, Any], row_format: RowFormat) -> None:
@@ -86,7 +86,7 @@ class RankedEncoder(CausalEncoder):
         if isinstance(record, Replies):
             check_sizes(list(map(record_size, record.sides)), self.max_length)
         else:
-            super().check_size(record.record if isinstance(record, Judged) else record)
+            super().check_size(record.record if isinstance(record, UnpairedReply) else record)
 
     def side(self, record: Record, scored: bool) -> EncodedRow:
         """Encodes one reply with its prompt, as a single example. Only token ids are ever cut."""
@@ -145,7 +145,7 @@ class RankedEncoder(CausalEncoder):
         return length_notices(train)
 
 
-class JudgedEncoder(RankedEncoder):
+class UnpairedEncoder(RankedEncoder):
     """Gives a group of one example for each reply. Its `desirable` column holds the verdict.
 
     Its `room` column is the most tokens that a reply to that prompt can have within the length limit.
@@ -156,11 +156,11 @@ class JudgedEncoder(RankedEncoder):
     def row_format(self, columns: Columns) -> RowFormat:
         columns.only((*ROLES, "label"), f"objective={self.job.objective.name}")
         if "label" not in columns.given and (found := detect_ranked(columns)):
-            return replace(found, notice=_UNPAIRED)
-        return detect_judged(columns)
+            return replace(found, notice=_TAKEN_APART)
+        return detect_unpaired(columns)
 
     def encode(self, record: Any, label_ids: Mapping[str, int], scored: bool) -> EncodedRow:
-        if isinstance(record, Judged):
+        if isinstance(record, UnpairedReply):
             row, verdicts = self.side(record.record, scored), [record.desirable]
         else:
             row = super().encode(record, label_ids, scored)
@@ -242,5 +242,5 @@ def _compared_format(columns: Columns) -> RowFormat:
 
 
 def holds_compared_chats(job: Job) -> bool:
-    """`causal_detection.holds_chats`, for a job whose rows may compare or judge replies."""
+    """`holds_chats`, for a job whose rows may compare replies or mark them good or bad."""
     return holds_chats(job, _compared_format)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from string import ascii_lowercase
 from typing import Any, NamedTuple
 
-from shardrun.trainer.data.chat.messages import read_messages
+from shardrun.trainer.data.chat.messages import read_messages, whole_chat_in
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.field_paths import Field, as_number, leaves
 from shardrun.trainer.data.fields import Assumption, is_harmless, reply_name
@@ -47,15 +47,6 @@ class Apart(NamedTuple):
     """Whether the row's own names say which reply is preferred, as `rejected` does."""
     item_keys: Mapping[tuple[str, bool], None] = {}
     """The keys of the objects that hold a reply with its score, each with whether it was used."""
-
-
-def is_whole_chat(reply: Any) -> bool:
-    """Whether a reply is written with the conversation before it."""
-    try:
-        messages = read_messages(reply) if is_chat(structured(reply)) else []
-    except RowError:
-        return False  # It is reported with its row's number once the rows are read.
-    return any(message["role"] == "user" for message in messages[:2])
 
 
 def _reply_cell(value: Any) -> Any:
@@ -250,11 +241,11 @@ def _paired(shared: dict[str, Any], row: Mapping[str, Any], layout: Roles) -> Ap
         for role in ("chosen", "rejected")
     )
     scores = [1.0] * len(chosen) + [0.0] * len(rejected)
-    if layout["chosen"][0] in _CHATS and not is_whole_chat(rejected[0]):
+    if layout["chosen"][0] in _CHATS and not whole_chat_in(rejected[0]):
         if not (parts := _last_reply(structured(chosen[0]))):
             raise RowError("the chat does not end with a reply to prefer to the rejected one. Add one")
         shared, chosen[0] = shared | {layout["chosen"][0]: parts[0]}, parts[1]
-    elif is_whole_chat(chosen[0]):
+    elif whole_chat_in(chosen[0]):
         shared = {name: value for name, value in shared.items() if name not in _CHATS}
     elif (name := next((name for name in _CHATS if name in shared), None)) and (
         parts := _last_reply(structured(shared[name]))

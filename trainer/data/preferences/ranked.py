@@ -9,7 +9,7 @@ from shardrun.trainer.data.causal.chats import lift_request
 from shardrun.trainer.data.causal.detection import detect_format, lifted, messages_in
 from shardrun.trainer.data.causal.formats import CausalFormat, whole_numbers
 from shardrun.trainer.data.causal.records import Chat, Continuation, Record, Tokens
-from shardrun.trainer.data.chat.messages import Message
+from shardrun.trainer.data.chat.messages import Message, whole_chat_in
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED
 from shardrun.trainer.data.field_paths import is_within, leaves
@@ -17,7 +17,6 @@ from shardrun.trainer.data.fields import RowFields, column_uses, is_harmless
 from shardrun.trainer.data.preferences.layouts import (
     Apart,
     find_layout,
-    is_whole_chat,
     replies_in,
     take_apart,
 )
@@ -30,7 +29,6 @@ from shardrun.trainer.data.preferences.rankings import (
 )
 from shardrun.trainer.data.readers.chat_keys import is_chat
 from shardrun.trainer.data.readers.rows import (
-    Row,
     RowError,
     SetAside,
     as_text,
@@ -242,7 +240,7 @@ def _first_parts(columns: Columns, layout: Roles) -> list[Apart]:
 def _reply_format(columns: Columns, layout: Roles, parts: Sequence[Apart]) -> CausalFormat | None:
     if not parts:
         return None
-    rows = [Row(part.shared | {_REPLY: part.replies[0]}, 0, "row") for part in parts]
+    rows = [part.shared | {_REPLY: part.replies[0]} for part in parts]
     taken = set(chain(*layout.values())) - {name for part in parts for name in part.shared}
     given = {
         role: names for role, names in columns.given.items() if role in ROLES[:3] and names[0] not in taken
@@ -251,7 +249,7 @@ def _reply_format(columns: Columns, layout: Roles, parts: Sequence[Apart]) -> Ca
     try:
         return detect_format(sides)
     except RowError:
-        if any(is_whole_chat(part.replies[0]) for part in parts):
+        if any(whole_chat_in(part.replies[0]) for part in parts):
             tools = {"tools": sides.find("tools", ())} if "tools" in given else {}
             return CausalFormat("chat", {"response": (_REPLY,), **tools})
         chats = [

@@ -11,14 +11,14 @@ from shardrun.trainer.data.chat.marked_parts import flag_value
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.fields import RowFields, column_uses
 from shardrun.trainer.data.preferences.ranked import replying, scoring_from
-from shardrun.trainer.data.readers.rows import Row, RowError, SetAside, is_filled
+from shardrun.trainer.data.readers.rows import RowError, SetAside, is_filled
 from shardrun.trainer.data.row_encoder import Roles
 
 VERDICT_COLUMNS = (*VERDICTS, "desirable")
 _ID_COLUMNS = {"prompt": ("prompt_ids",), "response": ("completion_ids",)}
 
 
-class Judged(NamedTuple):
+class UnpairedReply(NamedTuple):
     """A causal-lm record in which only the last turn is trained, and whether that turn is a good one."""
 
     record: Record
@@ -31,7 +31,7 @@ def without_verdicts(row: dict[str, Any], *others: str) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class JudgedFormat:
+class UnpairedFormat:
     """The `RowFormat` of a file of replies with verdicts."""
 
     verdict: str
@@ -42,13 +42,13 @@ class JudgedFormat:
 
     @property
     def kind(self) -> str:
-        return f"judged {self.reply_format.kind if self.reply_format else 'token ids'}"
+        return f"unpaired {self.reply_format.kind if self.reply_format else 'token ids'}"
 
     @property
     def columns(self) -> Roles:
         return {**(self.reply_format.columns if self.reply_format else _ID_COLUMNS), "label": (self.verdict,)}
 
-    def read(self, row: dict[str, Any]) -> Judged:
+    def read(self, row: dict[str, Any]) -> UnpairedReply:
         if not is_filled(written := row.get(self.verdict)):
             raise SetAside("the label is empty")
         if (verdict := flag_value(written)) not in (0, 1):
@@ -63,26 +63,24 @@ class JudgedFormat:
         if isinstance(record, Chat):
             asked = [index for index, message in enumerate(record.messages) if message["role"] == "user"]
             record = scoring_from(record, max(asked, default=0))
-        return Judged(record, bool(verdict))
+        return UnpairedReply(record, bool(verdict))
 
-    def fields(self, row: dict[str, Any], record: Judged) -> RowFields:
+    def fields(self, row: dict[str, Any], record: UnpairedReply) -> RowFields:
         if self.reply_format is None:
             return RowFields(column_uses(row, {self.verdict, "prompt_ids", "completion_ids"}))
         found = self.reply_format.fields(without_verdicts(row, self.verdict), record.record)
         return RowFields({**column_uses(row, ()), **found.columns, self.verdict: True}, found.message_keys)
 
 
-def detect_judged(columns: Columns) -> JudgedFormat:
+def detect_unpaired(columns: Columns) -> UnpairedFormat:
     """The format of a file whose rows each hold a reply and a verdict. Raises `RowError`."""
     (verdict, *_), given = columns.require("label", VERDICT_COLUMNS), columns.without("label").given
     if {"prompt_ids", "completion_ids"} <= set(columns.names) and not given:
-        return JudgedFormat(verdict, None)
-    found = detect_format(
-        Columns([Row(without_verdicts(row, verdict), 0, "row") for row in columns.rows], given)
-    )
+        return UnpairedFormat(verdict, None)
+    found = detect_format(Columns([without_verdicts(row, verdict) for row in columns.rows], given))
     if found.kind == "text":
         raise RowError(
             "a verdict needs a prompt and a reply, and these rows are plain text. "
             "Name the columns, as in data.columns.prompt=NAME data.columns.response=NAME"
         )
-    return JudgedFormat(verdict, found)
+    return UnpairedFormat(verdict, found)

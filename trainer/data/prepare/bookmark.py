@@ -18,7 +18,7 @@ SAVE_SECONDS = 2.0
 class Bookmark(ExitStack):
     """Opens the writers for a survey's rows, after what an earlier attempt wrote and recorded, if that is intact.
 
-    `names` gives the split for each fate of a row.
+    `names` gives the split for each use of a row, `KEPT` or `HELD_OUT`.
     """
 
     def __init__(self, folder: Path, survey: Survey, names: dict[int, str]) -> None:
@@ -39,8 +39,8 @@ class Bookmark(ExitStack):
 
     def _new_writers(self) -> dict[str, SplitWriter]:
         return {
-            name: self.enter_context(SplitWriter(self._folder / name, self._survey.summary(fate == KEPT)))
-            for fate, name in self._names.items()
+            name: self.enter_context(SplitWriter(self._folder / name, self._survey.summary(row_use == KEPT)))
+            for row_use, name in self._names.items()
         }
 
     def advance(self, rows: int) -> None:

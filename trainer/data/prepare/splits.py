@@ -19,7 +19,7 @@ from shardrun.trainer.data.prepare.survey import HELD_OUT, KEPT, Survey, count
 from shardrun.trainer.data.prepare.workers import encode_rows
 from shardrun.trainer.data.readers.rows import listing
 from shardrun.trainer.data.row_encoder import ENCODER_VERSION, TOO_LONG, RowEncoder
-from shardrun.trainer.run.cache import cached_folder, digest
+from shardrun.trainer.run.cache import cached_folder, digest, recall, remember
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.progress import activity, report
 from shardrun.trainer.util.errors import UserError
@@ -45,7 +45,7 @@ def prepare_data(job: Job, encoder: RowEncoder) -> PreparedData:
         )
     contents = {name: split.summary.fingerprint for name, split in splits.items()}
     fingerprint = digest([contents, found["label_names"], splits["train"].source_weights])
-    notices = (*encoder.notices, *found["notices"], *encoder.split_notices(splits["train"]))
+    notices = (*encoder.notices, *found["notices"], *_split_notices(encoder, splits["train"]))
     return PreparedData(
         splits["train"],
         splits.get("eval"),
@@ -57,6 +57,14 @@ def prepare_data(job: Job, encoder: RowEncoder) -> PreparedData:
         tuple(found.get("split_columns", ())),
         tuple(FieldUse(**use) for use in found["fields"]),
     )
+
+
+def _split_notices(encoder: RowEncoder, train: StoredSplit) -> list[str]:
+    """The encoder's notices about the training examples as a whole. They are cached, since it may read each one."""
+    key = ["split notices", train.summary.fingerprint, encoder.settings(), encoder.job.objective.options]
+    if (notices := recall(key)) is None:
+        remember(key, notices := encoder.split_notices(train))
+    return notices
 
 
 def prepare_split(
@@ -127,12 +135,12 @@ def _write(
                 f"{purpose}: the training data never has {listing(unknown)}, so the model cannot predict it. "
                 "It is scored as missed."
             )
-        names = {KEPT: purpose} | ({HELD_OUT: "eval"} if HELD_OUT in survey.fates else {})
+        names = {KEPT: purpose} | ({HELD_OUT: "eval"} if HELD_OUT in survey.row_uses else {})
         with Bookmark(folder, survey, names) as bookmark, activity(f"Tokenizing data.{purpose}"):
             _encode(survey, names, label_ids, bookmark)
-            for fate, name in names.items():
+            for row_use, name in names.items():
                 writer = bookmark.writers[name]
-                if fate == KEPT:
+                if row_use == KEPT:
                     _refuse_if_mostly_lost(writer, survey, encoder)
                 writer.finish()
                 notices += _notices(name, writer, encoder)
@@ -165,7 +173,7 @@ def _unscored_classes(split: StoredSplit, names: Sequence[str]) -> list[str]:
 
 
 def _encode(survey: Survey, names: dict[int, str], label_ids: dict[str, int], bookmark: Bookmark) -> None:
-    total, writers = sum(map(survey.fates.count, names)), bookmark.writers
+    total, writers = sum(map(survey.row_uses.count, names)), bookmark.writers
     for result in encode_rows(survey.encoder, label_ids, islice(survey.items(names), bookmark.rows, None)):
         for name, block in result.blocks.items():
             writers[name].append(block)
@@ -181,7 +189,7 @@ def _encode(survey: Survey, names: dict[int, str], label_ids: dict[str, int], bo
 
 
 def _refuse_if_mostly_lost(writer: SplitWriter, survey: Survey, encoder: RowEncoder) -> None:
-    rows, set_aside = survey.fates.count(KEPT), writer.summary.set_aside
+    rows, set_aside = survey.row_uses.count(KEPT), writer.summary.set_aside
     too_long = set_aside.get(TOO_LONG)
     if too_long and 2 * too_long.rows > rows:
         raise UserError(

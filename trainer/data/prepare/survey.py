@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from shardrun.trainer.config.data import Data, Source
-from shardrun.trainer.data.columns import Columns, given_columns, ignored_fields
+from shardrun.trainer.data.columns import source_columns
 from shardrun.trainer.data.prepare.doubts import Doubts
 from shardrun.trainer.data.prepare.hold_out import held_out_count, shuffled, stratified
 from shardrun.trainer.data.prepare.row_checks import SourceChecker, check_roles_are_read
@@ -61,7 +61,7 @@ class Survey:
     """The split's files, each with the index of its source."""
     formats: dict[int, RowFormat] = field(default_factory=dict)
     """The row format of each file, by its index in `parts`."""
-    fates: bytearray = field(default_factory=bytearray)
+    row_uses: bytearray = field(default_factory=bytearray)
     """For each row: `UNUSED`, `KEPT` or `HELD_OUT`."""
     labels: Counter[str] = field(default_factory=Counter)
     set_aside: dict[str, RowCount] = field(default_factory=dict)
@@ -93,13 +93,13 @@ class Survey:
         return replace(self.encoder.reading(part.source), passage_characters=passage)
 
     def take(self, notify: Callable[[str], None]) -> None:
-        """Runs the first pass, which fills in the formats, fates and labels. Raises `UserError` for a bad row."""
+        """Runs the first pass, which fills in `formats`, `row_uses` and `labels`. Raises `UserError` for a bad row."""
         usable: Counter[int] = Counter()
         for index, (source, part) in enumerate(self.parts):
-            before = len(self.fates)
+            before = len(self.row_uses)
             self._check(index, part, notify)
-            usable[source] += self.fates.count(KEPT, before)
-            if len(self.fates) == before and index not in self._divided:
+            usable[source] += self.row_uses.count(KEPT, before)
+            if len(self.row_uses) == before and index not in self._divided:
                 if sum(other == source for other, _ in self.parts) == 1:
                     raise UserError(f"{part.name} is empty: it has no rows. Add some, or give another file.")
                 notify(f"{part.name} is empty.")
@@ -113,6 +113,11 @@ class Survey:
                     f"No row of {given.path} can be used: {reasons or 'its files are empty'}. "
                     "Check the data, and data.columns."
                 )
+
+    def find_formats(self) -> None:
+        """Fills in `formats` alone, from each file's first rows."""
+        for index, (_, part) in enumerate(self.parts):
+            self._check(index, part, lambda notice: None, only_format=True)
 
     def _divide(
         self, source: int, part: Part, column: str, is_given: bool, notify: Callable[[str], None]
@@ -131,14 +136,15 @@ class Survey:
         division = self.divisions.get(self.parts[index][0]) if index in self._divided else None
         return (row for row in rows if division.takes(row.values)) if division else rows
 
-    def _check(self, index: int, part: Part, notify: Callable[[str], None]) -> None:
+    def _check(
+        self, index: int, part: Part, notify: Callable[[str], None], only_format: bool = False
+    ) -> None:
         rows = part.rows(replace(self._reading(part), notify=notify))
         if not (first := list(islice(rows, FIRST_ROWS))):
             return
         row, name, source = first[0], part.name, self.parts[index][0]
-        given, ignored = given_columns(self.encoder.job, part.source), ignored_fields(self.encoder.job)
         try:
-            columns = Columns(first, given, ignored)
+            columns = source_columns(self.encoder.job, part.source, first)
             if split := split_column(columns):
                 if source not in self.divisions:
                     self._divide(source, part, split, bool(columns.split), notify)
@@ -146,7 +152,7 @@ class Survey:
                 rows = self._taken(index, chain(first, rows))
                 if not (first := list(islice(rows, FIRST_ROWS))):
                     return
-                row, columns = first[0], Columns(first, given, ignored)
+                row, columns = first[0], source_columns(self.encoder.job, part.source, first)
             origin = f"{name}, {row.unit} {row.number}"
             with self.doubts.about(origin):
                 self.encoder.check_columns(columns)
@@ -155,20 +161,22 @@ class Survey:
                 check_roles_are_read(columns, row_format)
             if row_format.notice:
                 notify(f"{part.source.path}: {row_format.notice}")
+            if only_format:
+                return
             divided_by = split if self.divisions.get(source) else None
             for row in chain(first, rows):
                 origin = f"{name}, {row.unit} {row.number}"
-                if len(self.fates) % _REPORTED_ROWS == 0:
-                    report(f"{len(self.fates):,} rows")
+                if len(self.row_uses) % _REPORTED_ROWS == 0:
+                    report(f"{len(self.row_uses):,} rows")
                 try:
                     record = self.checkers[source].read(
                         row.values, row_format, columns.mask, divided_by, origin
                     )
                     self._count_labels(self.encoder.labels_of(record))
-                    self.fates.append(KEPT)
+                    self.row_uses.append(KEPT)
                 except SetAside as reason:
                     count(self.set_aside, str(reason), origin)
-                    self.fates.append(UNUSED)
+                    self.row_uses.append(UNUSED)
         except RowError as error:
             raise UserError(f"{part.name}, {row.unit} {row.number}: {error}.") from None
 
@@ -186,8 +194,8 @@ class Survey:
 
     def draw(self, data: Data) -> None:
         """Holds rows out, then samples the rest, so that the held-out rows do not depend on `max_samples`."""
-        fates = np.frombuffer(self.fates, np.uint8)
-        usable = np.flatnonzero(fates)
+        row_uses = np.frombuffer(self.row_uses, np.uint8)
+        usable = np.flatnonzero(row_uses)
         order = shuffled(usable, data.seed)
         held = 0 if data.eval else held_out_count(data.eval_size, len(usable))
         if held >= len(usable):
@@ -195,27 +203,27 @@ class Survey:
                 f"data.eval_size holds out {held} rows, and there are only {len(usable)}. Lower it, or set it to 0."
             )
         if held and self._label_sets and data.stratify is not False:
-            classes = np.zeros(len(fates), np.int64)
+            classes = np.zeros(len(row_uses), np.int64)
             classes[usable] = self._rarest_classes()[np.asarray(self._row_label_sets)]
             order = stratified(order, classes, held)
-        fates[order[:held]] = HELD_OUT
+        row_uses[order[:held]] = HELD_OUT
         if data.max_samples:
-            fates[order[held + data.max_samples :]] = UNUSED
+            row_uses[order[held + data.max_samples :]] = UNUSED
 
     def items(self, splits: dict[int, str]) -> Iterator[PendingRow]:
         """Reads the files again for the second pass.
 
-        Yields each used row with the split that `splits` gives its fate.
+        Yields each used row with the split that `splits` gives its use.
         """
         row = -1
         for index, (source, part) in enumerate(self.parts):
             name = part.name
             for values, number, unit in self._taken(index, part.rows(self._reading(part))):
                 row += 1
-                if row < len(self.fates) and (fate := self.fates[row]):
+                if row < len(self.row_uses) and (row_use := self.row_uses[row]):
                     place = Place(source, row, index, unit == "line", number)
-                    yield PendingRow(values, self.formats[index], place, splits[fate], name)
-        if row + 1 != len(self.fates):
+                    yield PendingRow(values, self.formats[index], place, splits[row_use], name)
+        if row + 1 != len(self.row_uses):
             raise UserError(f"The files of data.{self.purpose} changed while they were read. Try again.")
 
     def summary(self, own_rows: bool) -> SplitSummary:

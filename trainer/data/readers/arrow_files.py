@@ -9,7 +9,7 @@ import numpy as np
 
 from shardrun.trainer.config.data import Source
 from shardrun.trainer.data.readers.rows import Row, WrittenNumber, listing
-from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.errors import UserError, one_line
 from shardrun.trainer.util.packages import require_package
 
 _BATCH_ROWS = 256
@@ -109,10 +109,9 @@ def read_hub(source: Source, commit: str | None, split_names: Sequence[str]) -> 
     try:
         data = datasets.load_dataset(source.path, source.subset, split=source.split, revision=commit)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-        cause = " ".join(str(error).split())[:300]
         raise UserError(
-            f"{source.path} is not a file or folder here, and the Hub did not give it as a data set: {cause}\n"
-            "Check the name, `subset` and `split`; for a private or gated data set, set HF_TOKEN."
+            f"{source.path} is not a file or folder here, and the Hub did not give it as a data set: "
+            f"{one_line(error)}.\nCheck the name, `subset` and `split`; for a private or gated data set, set HF_TOKEN."
         ) from None
     if source.split is None:
         data = data[choose_split(source.path, list(data), split_names)]

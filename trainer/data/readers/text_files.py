@@ -36,7 +36,7 @@ class _Contents(io.RawIOBase):
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
     """Open a file's contents, decompressing gzip, bzip2, xz and Zstandard."""
     # Given no name, xopen goes by the contents. A download often keeps its `.gz` after it is unpacked.
     with (
@@ -76,9 +76,9 @@ def _undecodable_line(path: Path, encoding: str) -> int:
 def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
     """Open a file as text without its byte-order mark. Every kind of line end is read as a line feed."""
     try:
-        with open_bytes(path) as probe, open_bytes(path) as stream:
+        with open_bytes(path) as stream:
             text = io.TextIOWrapper(stream, encoding)
-            if io.TextIOWrapper(probe, encoding).read(1) == "\ufeff":
+            if stream.peek()[:4].decode(encoding, "ignore").startswith("\ufeff"):
                 text.read(1)
             yield text
     except UnicodeError:

@@ -221,6 +221,17 @@ def test_refusals(read, row, objective, message):
         read([row], objective)
 
 
+def test_the_balance_of_verdicts_is_counted_once_and_follows_the_weights(model, tmp_path, monkeypatch):
+    rows = [{"prompt": f"cat {n}", "completion": "a dog", "label": n > 0} for n in range(4)]
+    file = write_rows(tmp_path / "rows.jsonl", rows)
+    first = prepared(model, file, objective="kto")[1]
+    assert "objective.undesirable_weight=3." in first.notices[-1]
+    weighted = prepared(model, file, objective={"name": "kto", "undesirable_weight": 3})[1]
+    assert weighted.notices == first.notices[:-1]
+    monkeypatch.delattr(type(first.train), "details")
+    assert prepared(model, file, objective="kto")[1].notices == first.notices
+
+
 def test_without_an_objective_the_notice_names_it(read):
     encoder, data = read([PAIRS["text"]], "sft")
     assert trained_texts(encoder, data.train) == [f"the good one{END}"]
