@@ -51,6 +51,13 @@ def test_it_is_shown_reported_and_exported(stored):
     assert (run.path / "exports/step-000002-merged/model.safetensors").is_file()
 
 
+def test_its_checkpoint_still_opens_once_its_best_step_is_rewritten(stored):
+    checkpoint = checkpoints.latest_checkpoint(RunFolder.open(stored / "run"))
+    state = checkpoints.read_state(checkpoint).model_copy(update={"best": checkpoints.Best(step=2, score=1)})
+    checkpoints.write_state(checkpoint, state)
+    assert verify(checkpoint) == state
+
+
 @pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_moe", "gemma3"])
 def test_a_run_keeps_the_names_the_adapters_and_the_quantization_that_it_began_with(tmp_path, model_type):
     """Those have changed for multimodal checkpoints and for mixtures."""
