@@ -35,8 +35,8 @@ from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.data.examples import Example
 from shardrun.trainer.distributed.mesh import ContextGroup
 from shardrun.trainer.distributed.ranks import Ranks
-from shardrun.trainer.engine.loading import save_activation_memory
-from shardrun.trainer.model.forward.packed import PackedForward
+from shardrun.trainer.model.build import install_recomputation
+from shardrun.trainer.model.forward.packed import PackedForward, PackingOptions
 from shardrun.trainer.model.kernels.attention import PACKED
 from shardrun.trainer.model.kernels.table import install_kernels
 from shardrun.trainer.model.loading.placement import Placement
@@ -48,7 +48,7 @@ from shardrun.trainer.planning.memory.estimate import tensor_bytes
 from shardrun.trainer.planning.settings import Setup
 from shardrun.trainer.planning.step_time import all_to_all_bytes, traffic
 from shardrun.trainer.planning.workload import Workload
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.resolving.spec import model_spec
 
 TOLERANCE = 0.10
 MICRO_BATCHES = 2
@@ -137,10 +137,11 @@ def rehearsed(job: Job, spec: ModelSpec, plan: Plan) -> Counter[str]:
     """The bytes of one step."""
     ranks, model = FakeRanks(plan.world_size), build_skeleton(spec)
     prepare_for_text(model, spec)
-    plan = save_activation_memory(model, install_kernels(model, job, plan, ranks), ranks.device)
+    install_kernels(model, plan.fused_kernels)
+    install_recomputation(model, plan, ranks.device)
     set_attention(base_of(model), PACKED)
-    forward = PackedForward(spec, ranks.device, plan.model_copy(update={"attention": "sdpa"}), "sdpa", 0)
-    forward.context = ContextGroup.of(ranks, plan.context_parallel)
+    options = PackingOptions("sdpa", "sdpa", ContextGroup.of(ranks, plan.context_parallel), plan.share_prefix)
+    forward = PackedForward(spec, ranks.device, options)
     ids = torch.ones(plan.longest_example, dtype=torch.int32).numpy()
     count = max(1, own_tokens(job, plan) * plan.context_parallel // len(ids))
     inputs, _ = forward.collate([Example(ids, ids)] * count)
@@ -152,7 +153,7 @@ def rehearsed(job: Job, spec: ModelSpec, plan: Plan) -> Counter[str]:
         backend.update(0.0)  # Creates the optimizer's state.
         meter.bytes.clear()
         for index in range(MICRO_BATCHES):
-            backend.accumulate(forward.cross_entropy, inputs, 1.0, last=index == MICRO_BATCHES - 1)
+            backend.accumulate(forward.supervised_loss, inputs, 1.0, last=index == MICRO_BATCHES - 1)
         backend.update(1e-5)
     return meter.bytes
 
@@ -168,7 +169,7 @@ def main() -> int:
     pins = ["execution.backend=fsdp", "execution.offload=none", "execution.kernels=plain"]
     job = load_job(None, [*arguments.overrides, *pins], model=arguments.model, data="unread.jsonl")
     spec, hardware = model_spec(job), load_hardware(arguments.hardware)
-    work = workload_of(job, spec, None)
+    work = workload_of(job, spec, None, None)
     plan = make_plan(work, hardware)
     print(brief_plan(plan), end="\n\n", flush=True)
     require_fit(plan)

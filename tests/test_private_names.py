@@ -110,7 +110,7 @@ def test_onednns_linear_layer_takes_fp32_in_either_layout_and_gives_no_view(monk
     monkeypatch.setattr(cpu_matmul, "uses_onednn", lambda left, right: True)
     left, right = torch.randn(1, 5, 7), torch.randn(7, 3)
     for weight in (right.T, right.T.contiguous()):
-        found = cpu_matmul.product(left, weight.T)
+        found = cpu_matmul.matmul(left, weight.T)
         assert torch.allclose(found, left @ right, atol=1e-5)
         assert found._base is None
 
@@ -147,7 +147,7 @@ def test_pytree_reaches_the_tensors_in_nested_arguments():
 
 
 @covers("_grouped_mm")
-def test_a_grouped_product_takes_rows_a_stack_of_matrices_and_offsets():
+def test_a_grouped_matmul_takes_rows_a_stack_of_matrices_and_offsets():
     rows, stack, offsets = torch.randn(6, 8), torch.randn(2, 8, 4), torch.tensor([2, 6], dtype=torch.int32)
     grouped = torch.ops.aten._grouped_mm
     expected = torch.cat([rows[:2] @ stack[0], rows[2:] @ stack[1]])

@@ -15,10 +15,10 @@ from shardrun.trainer.checkpoint.base_model import fingerprint
 from shardrun.trainer.checkpoint.integrity import verify
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.engine.resuming import corrected_computations
+from shardrun.trainer.resolving.spec import model_spec
+from shardrun.trainer.resolving.starting_model import starting_files
 from shardrun.trainer.run import folder as run_folder
 from shardrun.trainer.run.folder import RunFolder
-from shardrun.trainer.tasks import model_spec
-from shardrun.trainer.tasks.starting_model import starting_files
 from support.commands import contents, flip_bit, refusal, succeeds
 from support.runs import curve, failure, in_new_process, launch
 from support.stored import cap_memory, copy_of_stored, try_every_command

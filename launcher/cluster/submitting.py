@@ -15,7 +15,7 @@ from shardrun.launcher.cluster.queueing import queue_run
 from shardrun.launcher.cluster.requeueing import PlannedFor, RequeueRecord, write_record
 from shardrun.launcher.cluster.sizing import ResourceRequest, choose_request, possible_requests
 from shardrun.launcher.hardware.profile import Hardware
-from shardrun.launcher.planning.dry_run import noting_assumed_length, why_no_data
+from shardrun.launcher.planning.dry_run import why_no_data, workload_without_data
 from shardrun.launcher.runs.claiming import Claim
 from shardrun.launcher.runs.generated_files import write_run_files
 from shardrun.launcher.runs.idle_keys import check_pins
@@ -40,17 +40,16 @@ from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import has_weights
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.distributed.cuda_support import build_problem, card_problem
+from shardrun.trainer.resolving.starting_model import starting_files
 from shardrun.trainer.run.disk import writing_to
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import Notify, print_note
 from shardrun.trainer.run.progress import activity
-from shardrun.trainer.tasks import model_spec
-from shardrun.trainer.tasks.starting_model import starting_files
 from shardrun.trainer.util.errors import UserError
 
 if TYPE_CHECKING:
-    from shardrun.trainer.data.examples import DataFacts
     from shardrun.trainer.model.spec import ModelSpec
+    from shardrun.trainer.planning.workload import Workload
 
 _ASKED = ("partition", "account", "qos", "constraint", "nodes", "gres", "cpus-per-task", "mem", "time")
 
@@ -100,17 +99,14 @@ def usable_kinds(job: Job, kinds: list[list[ResourceRequest]], dry_run: bool) ->
 
 
 def _sized_plan(
-    job: Job, spec: ModelSpec, facts: DataFacts | None, kinds: list[list[ResourceRequest]], limit: int | None,
-    afresh: bool,
-) -> tuple[ResourceRequest, Plan]:  # fmt: skip
+    workload: Workload, spec: ModelSpec, kinds: list[list[ResourceRequest]], limit: int | None
+) -> tuple[ResourceRequest, Plan]:
     from shardrun.launcher.planning import planner
 
-    workload = planner.workload_of(job, spec, facts)
-    workload = workload if afresh else planner.with_run_fallback(workload)
     request, plan = choose_request(planner.with_own_deepspeed(workload), kinds, limit)
     if not plan.fits:
         planner.require_fit(planner.plan_workload(workload, spec, request.hardware))
-    return request, planner.with_merge_notice(plan, workload, spec)
+    return request, plan
 
 
 def _accepted_text(script: BatchScript) -> str:
@@ -163,16 +159,15 @@ def submit(
         files = starting_files(job, None if restart else run)
         if (unread := why_no_data(job, files)) and dry_run:
             check_folder(run, job)
-            spec, facts = model_spec(job), None
+            workload, spec = workload_without_data(job, unread)
         else:
             with activity("Checking the job"):
                 checked = preflight(job, checkpoint_to_resume(run, restart, start), notify=notify)
-            job, spec, facts = checked.job, checked.spec, checked.facts
+            job, spec, workload = checked.job, checked.resolved.spec, checked.workload
 
         from shardrun.launcher.planning.display import brief_plan
 
-        request, plan = _sized_plan(job, spec, facts, kinds, limit, afresh=restart)
-        plan = noting_assumed_length(job, plan, None if checked else unread)
+        request, plan = _sized_plan(workload if restart else workload.with_fallback(), spec, kinds, limit)
         script = script_for(job, plan, request, limit, fetched=not dry_run or has_weights(files.folder))
         check_pins(job, plan)
         text = _accepted_text(script)

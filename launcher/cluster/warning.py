@@ -37,7 +37,7 @@ def _step_and_save(job: Job, plan: Plan, events: list[Event]) -> tuple[float, fl
     def slowest(kind: str, estimate: float) -> float:
         return max([event["seconds"] for event in events if event["event"] == kind][-20:], default=estimate)
 
-    writing = checkpoint_bytes(job, plan) / (_SAVE_BYTES_PER_SECOND * plan.nodes)
+    writing = checkpoint_bytes(job, plan.parameters.trainable) / (_SAVE_BYTES_PER_SECOND * plan.nodes)
     return slowest("step", 2 * (plan.rough_step_seconds or 0)), slowest("save", writing)
 
 

@@ -5,14 +5,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from shardrun.trainer.batching.facts import data_facts
 from shardrun.trainer.batching.sampler import steps_per_epoch
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.examples import PreparedData, read_group
-from shardrun.trainer.data.prepare.splits import prepare_data
 from shardrun.trainer.data.prepare.store import StoredSplit
 from shardrun.trainer.data.row_encoder import TOO_LONG
-from shardrun.trainer.tasks import model_spec, row_encoder, settle
+from shardrun.trainer.resolving.job import resolve
+from shardrun.trainer.resolving.spec import row_encoder
 
 _MOST_BINS = 10
 _SHOWN_PAIRS = 3
@@ -110,10 +109,9 @@ def inspect_data(job: Job, rows: int = 3) -> dict[str, Any]:
 
     The prepared data is cached, so a run that follows reuses it.
     """
-    job, spec = settle(job, model_spec(job))
-    encoder = row_encoder(job, spec)
-    data = prepare_data(job, encoder)
-    facts = data_facts(job, data)
+    resolved = resolve(job)
+    job, data, facts = resolved.job, resolved.data, resolved.facts
+    encoder = row_encoder(job, resolved.spec)
     splits = {"train": data.train, "eval": data.eval, "test": data.test}
     groups = [read_group(data.train, index) for index in range(min(rows, len(data.train.group_starts) - 1))]
     examples = [

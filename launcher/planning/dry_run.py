@@ -1,15 +1,23 @@
 """`shardrun plan`: planning a job that may have no data yet."""
 
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 from shardrun.launcher.hardware.profile import Hardware
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import JobSource, Overrides, load_job
 from shardrun.trainer.config.model_files import ModelFiles, tokenizer_files
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.planning.lengths import assumed_sequences
+from shardrun.trainer.resolving.starting_model import starting_files
 from shardrun.trainer.run.folder import RunFolder
-from shardrun.trainer.tasks import model_spec, prepare_job, settle
-from shardrun.trainer.tasks.starting_model import starting_files
 from shardrun.trainer.util.errors import UserError
+
+if TYPE_CHECKING:
+    from shardrun.trainer.model.spec import ModelSpec
+    from shardrun.trainer.planning.workload import Workload
 
 NO_DATA = "/replace/with/your/data"
 """The placeholder for `data.train` in a job that is planned without data."""
@@ -34,29 +42,31 @@ def why_no_data(job: Job, files: ModelFiles) -> str | None:
     return None
 
 
-def noting_assumed_length(job: Job, plan: Plan, unread: str | None) -> Plan:
-    """Add to the plan's reasons that the example length is assumed. `unread` says why; None adds nothing."""
-    if unread is None:
-        return plan
-    count = assumed_sequences(job)
+def workload_without_data(job: Job, why: str) -> tuple[Workload, ModelSpec]:
+    """Return the job's workload and its model. The plan will say `why` the examples' length is only assumed."""
+    from shardrun.trainer.planning.lengths import example_lengths
+    from shardrun.trainer.resolving.job import workload_of
+    from shardrun.trainer.resolving.second_model import find_second_model
+    from shardrun.trainer.resolving.spec import model_spec
+
+    spec, count = model_spec(job), assumed_sequences(job)
+    workload = workload_of(job, spec, find_second_model(job), None)
     rows = (
         "every example is taken to have" if count == 1 else f"every row is taken to be {count} sequences of"
     )
-    note = f"{unread}, so {rows} {plan.longest_example // count:,} tokens."
-    return plan.model_copy(update={"reasons": plan.reasons | {"longest_example": note}})
+    note = f"{why}, so {rows} {example_lengths(job, workload.shape, None).longest // count:,} tokens."
+    return replace(workload, reasons={"longest_example": note}), spec
 
 
 def plan_only(job: Job, hardware: Hardware, read_data: bool = True) -> Plan:
-    """Plan a job without starting it or loading weights. Its data is tokenized if possible, with `read_data`."""
+    """Plan a job without starting it or loading weights. With `read_data`, its data is tokenized if possible."""
     files = starting_files(job, RunFolder.of(job))
     unread = why_no_data(job, files) if read_data else "The data was not read"
 
-    from shardrun.launcher.planning.planner import plan_workload, workload_of
-    from shardrun.trainer.batching.facts import data_facts
+    from shardrun.launcher.planning.planner import plan_workload, with_merge_notice
+    from shardrun.trainer.resolving.job import resolve
 
-    spec, facts = model_spec(job), None
-    if not unread:
-        job, spec = settle(job, spec)
-        spec, data = prepare_job(job, spec)
-        facts = data_facts(job, data)
-    return noting_assumed_length(job, plan_workload(workload_of(job, spec, facts), spec, hardware), unread)
+    if unread:
+        return plan_workload(*workload_without_data(job, unread), hardware)
+    resolved = resolve(job, files=files)
+    return plan_workload(with_merge_notice(resolved.workload(), resolved.spec), resolved.spec, hardware)

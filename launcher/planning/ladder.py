@@ -11,7 +11,7 @@ from shardrun.trainer.run.fallback import failed_backends
 _WORTH_TILING = 4096
 
 
-def _leaner_forward(plan: Plan, tokens: int) -> Iterator[tuple[str, int]]:
+def _within_backend(plan: Plan, tokens: int) -> Iterator[tuple[str, int]]:
     """Yield keys and values that keep the backend. `tokens` is one device's part of the longest example."""
     if not plan.tile_tokens and tokens >= _WORTH_TILING:
         yield "tile_tokens", tokens // 8
@@ -23,7 +23,7 @@ def _leaner_forward(plan: Plan, tokens: int) -> Iterator[tuple[str, int]]:
         yield "context_parallel", 2 * plan.context_parallel
 
 
-def leaner_choices(job: Job, plan: Plan, longest: int) -> Iterator[dict[str, Any]]:
+def choices_with_less_memory(job: Job, plan: Plan, longest: int) -> Iterator[dict[str, Any]]:
     """Yield `execution` values that may use less memory than `plan`, the cheapest remedy first.
 
     They are a smaller micro-batch, down to the `longest` example, then activation checkpointing, tiling and
@@ -39,7 +39,7 @@ def leaner_choices(job: Job, plan: Plan, longest: int) -> Iterator[dict[str, Any
     if plan.checkpointed_layers < plan.layers:
         yield {"gradient_checkpointing": True} | kept
     kept |= {"gradient_checkpointing": True} if plan.gradient_checkpointing else {}
-    for key, value in _leaner_forward(plan, least):
+    for key, value in _within_backend(plan, least):
         if getattr(job.execution, key) == "auto":
             yield (
                 {key: value}

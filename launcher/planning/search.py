@@ -1,7 +1,10 @@
-"""The search for the fastest layout that fits, as a pure function of a workload and a hardware profile."""
+"""The search for the fastest layout that fits, as a pure function of a workload and a hardware profile.
+
+In the launcher, only this module makes a plan. It takes the best of the trainer's plans for each layout.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import get_args
 
 from shardrun.launcher.hardware.profile import Hardware
@@ -11,9 +14,10 @@ from shardrun.trainer.config.plan import Layout, Plan
 from shardrun.trainer.config.traits import BACKENDS, LAYOUTS, BackendName, Offload
 from shardrun.trainer.planning.choices import PINNED, layout_problem
 from shardrun.trainer.planning.device import Device
+from shardrun.trainer.planning.planner import plan_layout
 from shardrun.trainer.planning.search import fullness
 from shardrun.trainer.planning.step_time import guess_links
-from shardrun.trainer.planning.workload import Node, Workload, plan_layout
+from shardrun.trainer.planning.workload import Node, Workload
 from shardrun.trainer.util.errors import UserError, install_command
 from shardrun.trainer.util.packages import STATE_KERNELS
 from shardrun.trainer.util.units import format_size
@@ -227,8 +231,8 @@ def plan_on_all(workload: Workload, hardware: Hardware) -> Plan | None:
     return plan and _with_totals(workload, hardware, plan)
 
 
-def make_plan(workload: Workload, hardware: Hardware) -> Plan:
-    """Return the fastest plan that fits or, if none does, the closest one, with `fits` false.
+def make_plan(workload: Workload, hardware: Hardware, advise: Callable[[], list[str]] = list) -> Plan:
+    """Return the fastest plan that fits or, if none does, the closest one, with `fits` false and what `advise` returns.
 
     Raises `UserError` if the job pins a layout that this hardware cannot run.
     """
@@ -242,5 +246,6 @@ def make_plan(workload: Workload, hardware: Hardware) -> Plan:
         update={
             "reasons": _layout_reasons(job, hardware, plan, plans) | plan.reasons,
             "warnings": [*plan.warnings, *_warnings(workload, hardware, plan)],
+            "advice": [] if plan.fits else advise(),
         }
     )

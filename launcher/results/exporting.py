@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, get_args
 
 from shardrun.launcher.results import models
 from shardrun.launcher.results.gguf.llama_cpp import find_llama_cpp
-from shardrun.launcher.results.models import Checkpoint
+from shardrun.launcher.results.models import Exportable
 from shardrun.launcher.runs.job_inputs import check_inputs_are_spared
 from shardrun.launcher.runs.preflight import check_can_be_pushed
 from shardrun.trainer.checkpoint.folder import DamagedCheckpoint, saved_steps
@@ -71,13 +71,14 @@ def _check_target(run: RunFolder, job: Job, folder: Path) -> None:
     check_inputs_are_spared(job, [place / name for name in files], "The export", "Give --out another folder.")
 
 
-def _source(run: RunFolder, job: Job, name: str | None) -> Checkpoint | None:
-    """Return the checkpoint to export, or None for `final/`, if the one that it came from cannot be used.
+def _source(run: RunFolder, job: Job, name: str | None) -> Exportable | None:
+    """Return the checkpoint to export, or None to export `final/` itself.
 
-    That is when it is gone or damaged, or the model or the template that the run began from is.
+    A finished run is exported from `final/` if its checkpoint is gone or damaged, or if its base model or its chat
+    template has changed since.
     """
     if name or not models.is_finished(run):
-        return models.find_checkpoint(run, name)
+        return Exportable.checked(job, models.find_checkpoint(run, name))
     if (step := models.final_step(run)) not in saved_steps(run):
         return None
     try:
@@ -87,13 +88,12 @@ def _source(run: RunFolder, job: Job, name: str | None) -> Checkpoint | None:
         return None
     check_same_job(checkpoint.folder, checkpoint.state, job)
     try:
-        models.checked_spec(job, checkpoint)
+        return Exportable.checked(job, checkpoint)
     except UserError as error:
         # This refuses an adapter whose base has changed.
         with models.job_for_result(run, job, None, base=False):
             print(f"warning: {str(error).partition('. ')[0]}. final/ is used instead.", file=sys.stderr)
         return None
-    return checkpoint
 
 
 def _copy_final(run: RunFolder, folder: Path) -> None:
@@ -113,10 +113,10 @@ def _copy_final(run: RunFolder, folder: Path) -> None:
 def _convert_final(run: RunFolder, job: Job, precision: str | None, folder: Path) -> None:
     """Write `final/` as a full model, merged if it is an adapter."""
     from shardrun.trainer.export.exporter import Export
-    from shardrun.trainer.tasks import model_spec, with_labels
+    from shardrun.trainer.resolving.job import resolve_model
 
     with models.job_for_result(run, job, None, base=False) as loaded:
-        spec, plan = with_labels(loaded, model_spec(loaded), models.label_names(run)), run.read_plan()
+        spec, plan = resolve_model(loaded, models.label_names(run)), run.read_plan()
         if not spec.files.adapter and precision == "fp32" and plan and plan.precision != precision:
             print("note: Only final/ is left, so fp32 holds no more than its 16 bits.", file=sys.stderr)
         step, ancestors = models.final_step(run) or 0, read_lineage(run.final)
@@ -127,10 +127,10 @@ def _convert_final(run: RunFolder, job: Job, precision: str | None, folder: Path
 
 
 def _write_safetensors(
-    run: RunFolder, job: Job, source: Checkpoint | None, merge: bool, precision: str | None, folder: Path
+    run: RunFolder, job: Job, source: Exportable | None, merge: bool, precision: str | None, folder: Path
 ) -> None:
     if source:
-        models.export_to(run, job, source, folder, merge, precision=precision)
+        source.write(run, folder, merge, precision=precision)
     elif precision or (merge and (run.final / ADAPTER_CONFIG).exists()):
         _convert_final(run, job, precision, folder)
     else:
@@ -178,9 +178,9 @@ def _write(run: RunFolder, job: Job, request: ExportRequest, gguf: GgufExport | 
     source, merge = _source(run, job, request.checkpoint), request.merge or bool(request.dtype)
     suffix = f"-{gguf.kind}" if gguf else "-merged" if merge and job.lora else ""
     suffix += f"-{precision}" if request.dtype else ""
-    name = (source.folder.name if source else "final") + suffix
+    name = (source.checkpoint.folder.name if source else "final") + suffix
     folder = out.absolute() if out else run.path / "exports" / name
-    identity = RunIdentity.stored_in(source.state) if source else models.stored_identity(run)
+    identity = RunIdentity.stored_in(source.checkpoint.state) if source else models.stored_identity(run)
     with writing_to(folder, _REMEDY):
         if not out:
             _check_target(run, job, folder)

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,13 +19,13 @@ from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import Overrides, load_job
 from shardrun.trainer.config.model_files import ADAPTER_CONFIG, ModelFiles, class_names, find_model, held_base
 from shardrun.trainer.export.sharing import LINEAGE_FILE
+from shardrun.trainer.resolving.starting_model import starting_files
 from shardrun.trainer.run.cache import remembered_checksum
 from shardrun.trainer.run.disk import writing_to
 from shardrun.trainer.run.files import damaged_file, read_json
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.migrations import job_as_begun
 from shardrun.trainer.run.ownership import RECORD_FILE, Record, read_record
-from shardrun.trainer.tasks.starting_model import starting_files
 from shardrun.trainer.util.errors import UserError
 from shardrun.trainer.util.file_names import TRAINING_CONFIG
 
@@ -132,33 +132,50 @@ def verify_export(folder: Path, remedy: str) -> None:
             raise UserError(f"{file} {cause}. {remedy}")
 
 
-def checked_spec(job: Job, checkpoint: Checkpoint) -> ModelSpec:
-    """Return the model that a checkpoint goes on, after checking that it and its tokenizer are as in training."""
-    from shardrun.trainer.tasks import model_spec, with_labels
-    from shardrun.trainer.tasks.identity import tokenizer_checksums
+@dataclass(frozen=True)
+class Exportable:
+    """A checkpoint, with the model that it goes on. Make one with `checked`."""
 
-    spec = with_labels(job, model_spec(job), checkpoint.state.label_names)
-    now = RunIdentity(
-        base_model=fingerprint(spec.files), tokenizer=tokenizer_checksums(spec), files=spec.files
-    )
-    now.check(RunIdentity.stored_in(checkpoint.state), checkpoint.folder, TO_USE)
-    return spec
+    checkpoint: Checkpoint
+    job: Job
+    spec: ModelSpec
 
+    @classmethod
+    def checked(cls, job: Job, checkpoint: Checkpoint) -> Exportable:
+        """Raise `UserError` unless the job, its base model and its tokenizer are as they were in training."""
+        from shardrun.trainer.resolving.identity import tokenizer_checksums
+        from shardrun.trainer.resolving.job import resolve_model
 
-def export_to(
-    run: RunFolder, job: Job, checkpoint: Checkpoint, folder: Path, merge: bool, compares_logits: bool = True,
-    precision: str | None = None,
-) -> None:  # fmt: skip
-    """Export a checkpoint to an empty folder, after checking that it belongs to this job."""
-    from shardrun.trainer.export.exporter import Export
+        check_same_job(checkpoint.folder, checkpoint.state, job)
+        spec = resolve_model(job, checkpoint.state.label_names)
+        now = RunIdentity(
+            base_model=fingerprint(spec.files), tokenizer=tokenizer_checksums(spec), files=spec.files
+        )
+        now.check(RunIdentity.stored_in(checkpoint.state), checkpoint.folder, TO_USE)
+        return cls(checkpoint, job, spec)
 
-    state = checkpoint.state
-    check_same_job(checkpoint.folder, state, job)
-    spec, scores = checked_spec(job, checkpoint), scores_at(run, state.step)
-    export = Export(
-        spec, job, folder, state.step, scores, compares_logits=compares_logits, precision=precision
-    )
-    export.from_checkpoint(checkpoint.folder, state, merge)
+    def write(
+        self,
+        run: RunFolder,
+        folder: Path,
+        merge: bool,
+        compares_logits: bool = True,
+        precision: str | None = None,
+    ) -> None:
+        """Export the checkpoint to an empty folder."""
+        from shardrun.trainer.export.exporter import Export
+
+        step = self.checkpoint.state.step
+        export = Export(
+            self.spec,
+            self.job,
+            folder,
+            step,
+            scores_at(run, step),
+            compares_logits=compares_logits,
+            precision=precision,
+        )
+        export.from_checkpoint(self.checkpoint.folder, self.checkpoint.state, merge)
 
 
 def check_start(run: RunFolder, job: Job) -> None:
@@ -195,7 +212,7 @@ def job_for_result(run: RunFolder, job: Job, checkpoint: str | None, base: bool)
             print(f"Using {source.folder}", file=sys.stderr)
             with writing_to(Path(tempfile.gettempdir()), TEMPORARY_REMEDY):
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardrun-")))
-                export_to(run, job, source, folder, merge=False, compares_logits=False)
+                Exportable.checked(job, source).write(run, folder, merge=False, compares_logits=False)
         else:
             verify_final(run)
         changes: dict[str, object] = {
@@ -205,7 +222,8 @@ def job_for_result(run: RunFolder, job: Job, checkpoint: str | None, base: bool)
             "add_tokens": [],
         }
         adapter = (folder / ADAPTER_CONFIG).exists()
-        changes |= {} if adapter else {"quantization": "none"}
+        if not adapter:
+            changes["quantization"] = "none"
         # The adapter's config has the path of the run folder as it was, and the run may have moved since.
         held = held_base(run.path) if adapter else None
         changes["base"] = str(held) if held else None

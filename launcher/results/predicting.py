@@ -24,8 +24,10 @@ from shardrun.trainer.data.row_encoder import FIRST_ROWS, Encoded
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.distributed.seeding import seed_for
 from shardrun.trainer.engine.inference import load_runner
-from shardrun.trainer.evaluation.generation import GenerationRequest, generate, generate_batch
-from shardrun.trainer.tasks import load_task, model_spec, row_encoder, with_labels
+from shardrun.trainer.generation.batches import GenerationRequest, generate_batch
+from shardrun.trainer.resolving.job import resolve_model
+from shardrun.trainer.resolving.spec import row_encoder
+from shardrun.trainer.tasks import load_task
 from shardrun.trainer.util.decoding import print_once, read_text
 from shardrun.trainer.util.errors import UserError
 from shardrun.trainer.util.text_table import visible
@@ -92,7 +94,7 @@ class LoadedModel:
 
     def __init__(self, job: Job, label_names: Sequence[str], asking: Asking) -> None:
         job = job.updated({"data.system": asking.system}) if asking.system else job
-        self.job, self.spec = job, with_labels(job, model_spec(job), label_names)
+        self.job, self.spec = job, resolve_model(job, label_names)
         self.encoder, self.predictor = row_encoder(job, self.spec), load_task(job).predictor(job, self.spec)
         self._asking, self._tools, self._asked = asking, asking.read_tools(), count()
         if (asking.system or self._tools) and self.spec.tokenizer.template is None:
@@ -148,7 +150,7 @@ class LoadedModel:
                 yield from self.predictor.predict(self._runner, rows)
                 continue
             requests = [request for row in rows for request in self._requests(row)]
-            texts = iter(generate(self._runner, self.job.eval, requests, temperature))
+            texts = iter(self._runner.generate(self.job.eval, requests, temperature))
             for _ in rows:
                 drawn = list(islice(texts, self._asking.samples))
                 yield {"prediction": drawn[0]} | ({"samples": drawn} if len(drawn) > 1 else {})
@@ -172,7 +174,11 @@ class LoadedModel:
         for number, request in enumerate(requests, 1):
             _write(f"--- sample {number} ---\n" * (len(requests) > 1))
             texts += generate_batch(
-                self._runner, self.job.eval, [request], self._asking.sampling_temperature, _write
+                self._runner.objective.policy,
+                self.job.eval,
+                [request],
+                self._asking.sampling_temperature,
+                _write,
             )
             _write("\n")
         return texts[0]

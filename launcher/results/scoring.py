@@ -5,14 +5,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from shardrun.launcher.results.models import TEMPORARY_REMEDY
-from shardrun.launcher.results.subjects import Subject, open_subject
+from shardrun.launcher.results.subjects import Subject, chosen_overrides, open_subject
 from shardrun.launcher.runs.generated_files import accelerate_program, write_accelerate_file
 from shardrun.launcher.runs.job_inputs import check_inputs_are_spared
 from shardrun.trainer.config.job import Job
@@ -34,30 +34,31 @@ _SAMPLE_KEY = "data.max_samples"
 
 def open_for_scoring(name: str, overrides: Overrides) -> Subject:
     """Open the subject of an evaluation. There `data.max_samples` counts the scored rows, and not the trained ones."""
-    if isinstance(overrides, Mapping):
-        others: Overrides = {key: value for key, value in overrides.items() if key != _SAMPLE_KEY}
-    else:
-        others = [word for word in overrides if word.partition("=")[0] != _SAMPLE_KEY]
+    others = chosen_overrides(overrides, lambda key: key != _SAMPLE_KEY)
     subject, asked = open_subject(name, others), dict(parsed_overrides(overrides)).get(_SAMPLE_KEY)
     return replace(subject, most_rows=load_job(subject.job.to_dict(), {_SAMPLE_KEY: asked}).data.max_samples)
 
 
-def _split(subject: Subject, job: Job, own_rows: bool) -> StoredSplit:
-    from shardrun.launcher.results.unchanged import check_rows, with_own_splits
-    from shardrun.trainer.data.prepare.splits import prepare_data, prepare_split
-    from shardrun.trainer.tasks import model_spec, row_encoder
+def _split(subject: Subject, job: Job) -> StoredSplit:
+    """Return the rows of `data.eval` or, without any, those that the run held out."""
+    from shardrun.trainer.data.prepare.splits import prepare_split
+    from shardrun.trainer.resolving.job import resolve
+    from shardrun.trainer.resolving.spec import model_spec, row_encoder
 
-    spec = model_spec(job)
-    encoder = row_encoder(job, spec)
-    check_hooks_on(job, encoder.tokenizer)
-    data = prepare_data(job, encoder) if own_rows else None
-    if subject.run:
-        if data and (as_then := with_own_splits(subject.run, job, data)) != job:
-            data = prepare_data(as_then, row_encoder(as_then, spec))
-        check_rows(subject.run, job, spec, data)
-    split = (
-        data.eval if data else prepare_split(job, encoder, job.data.eval, subject.label_names, notify=_note)
-    )
+    trained = subject.as_trained
+    if trained and not job.data.eval:
+        resolved = resolve(job, trained.stored)
+        check_hooks_on(job, resolved.spec.tokenizer)
+        trained.check_rows(job, resolved.spec, resolved.data)
+        if (as_then := trained.with_own_splits(job, resolved.data)) != job:
+            resolved = resolve(as_then, trained.stored)
+        split = resolved.data.eval
+    else:
+        spec = model_spec(job)
+        check_hooks_on(job, spec.tokenizer)
+        if trained:
+            trained.check_rows(job, spec, None)
+        split = prepare_split(job, row_encoder(job, spec), job.data.eval, subject.label_names, notify=_note)
     if split is None:
         raise UserError(f"{job.output} held no rows out. Pass --data FILE.")
     assert isinstance(split, StoredSplit)
@@ -125,7 +126,7 @@ def _evaluate(
     with writing_to(output, remedy), replacing_recorded(output, earlier) as draft:
         if problem := write_problem(draft):
             raise UserError(f"Cannot write {output}: {problem}. {remedy}")
-        split = _split(subject, rows_job, own_rows=not rows_job.data.eval)
+        split = _split(subject, rows_job)
         with tempfile.TemporaryDirectory() as scratch:
             if subject.most_rows:
                 drawn = shuffled(np.unique(split.rows), job.data.seed)[: subject.most_rows]
@@ -147,10 +148,8 @@ def score_model(
     loading = subject.as_loaded(checkpoint, base)
 
     def on_model(split: StoredSplit, scratch: Path) -> dict[str, float]:
-        from shardrun.launcher.results.unchanged import check_objective
-
-        if subject.run:
-            check_objective(subject.run, subject.job)
+        if subject.as_trained:
+            subject.as_trained.check_objective(subject.job)
         with loading as loaded, writing_to(scratch, TEMPORARY_REMEDY):
             return _score(subject, loaded, split, scratch)
 

@@ -18,12 +18,13 @@ from shardrun.trainer.data.chat.tools import read_calls
 from shardrun.trainer.data.examples import Split, examples_by_row
 from shardrun.trainer.data.readers.rows import RowError, listing
 from shardrun.trainer.data.scored_chats import ScoredChat
-from shardrun.trainer.evaluation.generation import GenerationRequest
 from shardrun.trainer.evaluation.hooks import Hooks
 from shardrun.trainer.evaluation.predictor import TextGenerator
+from shardrun.trainer.generation.batches import GenerationRequest
+from shardrun.trainer.resolving.spec import model_spec
 from shardrun.trainer.run.files import to_json
 from shardrun.trainer.run.progress import activity, report
-from shardrun.trainer.tasks import load_task, model_spec
+from shardrun.trainer.tasks import load_task
 from shardrun.trainer.util.errors import UserError
 from shardrun.trainer.util.text_table import visible
 

@@ -1,11 +1,12 @@
 """What `eval` and `predict` are given: a run, or a model that stands alone in a folder or on the Hub."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardrun.launcher.results import models
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
@@ -19,6 +20,9 @@ from shardrun.trainer.run.migrations import build_keys
 from shardrun.trainer.run.ownership import RECORD_FILE, read_record
 from shardrun.trainer.util.errors import UserError
 from shardrun.trainer.util.file_names import TRAINING_CONFIG
+
+if TYPE_CHECKING:
+    from shardrun.launcher.results.unchanged import AsTrained
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _NO_DATA = "/no/training/data"
@@ -46,6 +50,12 @@ class Subject:
     most_rows: int | None = None
     """How many of the rows an evaluation draws. None is all."""
 
+    @cached_property
+    def as_trained(self) -> "AsTrained | None":
+        from shardrun.launcher.results.unchanged import AsTrained  # It imports torch.
+
+        return AsTrained(self.run) if self.run else None
+
     def as_loaded(self, checkpoint: str | None, base: bool) -> AbstractContextManager[Job]:
         """Yield the job whose `model` is the one to load, as `models.job_for_result` does."""
         if self.run:
@@ -55,6 +65,12 @@ class Subject:
                 f"--base and --checkpoint need a run folder, and {self.job.model.name} is a model."
             )
         return nullcontext(self.job)
+
+
+def chosen_overrides(overrides: Overrides, is_wanted: Callable[[str], bool]) -> Overrides:
+    if isinstance(overrides, Mapping):
+        return {key: value for key, value in overrides.items() if is_wanted(key)}
+    return [word for word in overrides if is_wanted(word.partition("=")[0])]
 
 
 def _section(values: Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -104,7 +120,9 @@ def _from_config(config: Mapping[str, Any], files: ModelFiles) -> dict[str, Any]
 
 def _standalone(name: str, overrides: Overrides) -> Subject:
     placed = {"model": {"name": name}, "data": {"train": _NO_DATA}}
-    files = find_model(load_job(placed, _model_overrides(overrides)).model)
+    # The other keys cannot be checked before the model's task is known.
+    where = chosen_overrides(overrides, lambda key: key in ("model.revision", "model.base"))
+    files = find_model(load_job(placed, where).model)
     folder = files.adapter or files.folder
     if Path(name).is_dir():  # Of a model on the Hub, only the small files are here yet.
         models.verify_export(folder, "Export it again.")
@@ -118,14 +136,6 @@ def _standalone(name: str, overrides: Overrides) -> Subject:
     names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
     has_classes = job.traits.has_classes and job.data.problem != "regression"
     return Subject(job, class_names(names) if has_classes else [])
-
-
-def _model_overrides(overrides: Overrides) -> Overrides:
-    """Those that say where the model is. The others cannot be checked before its task is known."""
-    keys = ("model.revision", "model.base")
-    if isinstance(overrides, Mapping):
-        return {key: overrides[key] for key in keys if key in overrides}
-    return [word for word in overrides if word.partition("=")[0] in keys]
 
 
 def open_subject(name: str, overrides: Overrides = ()) -> Subject:

@@ -30,43 +30,44 @@ from shardrun.trainer.config.second_model import with_second_model_pinned
 from shardrun.trainer.config.traits import BACKENDS
 from shardrun.trainer.evaluation.timing import check_best
 from shardrun.trainer.planning.memory.saving import checkpoint_bytes
+from shardrun.trainer.resolving.starting_model import is_fresh, named_files, own_files
 from shardrun.trainer.run.cache import remembered_checksum
 from shardrun.trainer.run.disk import free_bytes, writing_to
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.migrations import job_as_begun
 from shardrun.trainer.run.ownership import Notify, print_note
-from shardrun.trainer.tasks.starting_model import is_fresh, named_files, own_files
 from shardrun.trainer.util.errors import UserError, missing_extra
 from shardrun.trainer.util.units import format_size
 from shardrun.trainer.util.user_code import load_objective_function
 
 if TYPE_CHECKING:
-    from shardrun.trainer.data.examples import DataFacts, PreparedData
     from shardrun.trainer.model.spec import ModelSpec
     from shardrun.trainer.planning.workload import Workload
+    from shardrun.trainer.resolving.job import Resolved
 
 OUTPUT_REMEDY = "Free some space, or set `output` to a folder that can be written to."
 
 
 @dataclass(frozen=True)
 class CheckedJob:
-    """A job that has passed the checks, with its model's spec and its prepared data."""
+    """A job that has passed the checks."""
 
-    job: Job
-    """The job, with `model.revision` pinned to a commit and its `auto` keys resolved."""
+    resolved: Resolved
+    """Its job has `model.revision` pinned to a commit."""
     asked_revision: str | None
     """`model.revision` as the user gave it."""
-    spec: ModelSpec
-    data: PreparedData
-    facts: DataFacts
     private_quota: int | None = None
     """Bytes that the owner of `export.hub` may store in private, where that is known."""
 
+    @property
+    def job(self) -> Job:
+        return self.resolved.job
+
     @cached_property
     def workload(self) -> Workload:
-        from shardrun.launcher.planning.planner import workload_of
+        from shardrun.launcher.planning.planner import with_merge_notice
 
-        return workload_of(self.job, self.spec, self.facts)
+        return with_merge_notice(self.resolved.workload(), self.resolved.spec)
 
 
 def check_extras(job: Job, backend: str) -> None:
@@ -177,52 +178,52 @@ def preflight(
         # A tag and its commit cannot be compared yet.
         check_same_job(resume_from, state, job.updated({"model.revision": state.job["model"]["revision"]}))
 
-    from shardrun.trainer.batching.facts import data_facts
-    from shardrun.trainer.batching.sampler import total_steps
-    from shardrun.trainer.data.labels.class_weights import class_weights
-    from shardrun.trainer.model.adapters.continued import check_new_tokens
-    from shardrun.trainer.tasks import model_spec, prepare_job, score_names, settle
-    from shardrun.trainer.tasks.identity import identify
-    from shardrun.trainer.tasks.second_model import adapter_to_merge, check_second_model, find_second_model
-
     stored = RunIdentity.stored_in(state) if state else None
-    spec = model_spec(job, own_files(job, home_of(resume_from), stored) if resume_from else named_files(job))
+    files = own_files(job, home_of(resume_from), stored) if resume_from else named_files(job)
     if job.export.hub:
-        check_can_be_pushed(job, job.export.merge, "Set export.merge=true", spec.files)
-    job = job.updated({"model.revision": spec.files.job_revision})
-    job, spec = settle(job, spec)
-    check_new_tokens(spec)
-    _note_other_quantization(spec, notify)
-    spec, data = prepare_job(job, spec)
-    if job.eval.hooks:
-        from shardrun.trainer.evaluation.hooks import check_hooks_on
+        check_can_be_pushed(job, job.export.merge, "Set export.merge=true", files)
 
-        check_hooks_on(job, spec.tokenizer)
-    check_keys_on_data(job, resumes=bool(resume_from))
-    class_weights(job, data)
-    check_best(job, score_names(job, data))
-    facts = data_facts(job, data)
-    if second := find_second_model(job, stored):
-        check_second_model(second, spec, data)
+    # These import torch, which takes seconds.
+    from shardrun.trainer.batching.sampler import total_steps
+    from shardrun.trainer.resolving.job import resolve
+
+    resolved = resolve(job.updated({"model.revision": files.job_revision}), stored, files)
+    _check_resolved(resolved)
     if resume_from and state:
-        identity = identify(job, spec, data, second)
-        check_resume(resume_from, state, identity, data, total_steps(job, facts.examples_per_epoch))
-        _note_changed_parent(job, spec, notify)
-
-    from shardrun.trainer.export.exporter import rehearse_export
-    from shardrun.trainer.export.merging import check_can_merge
-    from shardrun.trainer.model.skeleton import build_skeleton
-
-    if spec.files.to_merge:
-        check_can_merge(build_skeleton(adapter_to_merge(job, spec.files)[1]))
-    rehearse_export(spec, job)
-    for notice in data.notices:
+        steps = total_steps(resolved.job, resolved.facts.examples_per_epoch)
+        check_resume(resume_from, state, resolved.identity(), resolved.data, steps)
+        _note_changed_parent(job, resolved.spec, notify)
+    _rehearse_export(resolved)
+    _note_other_quantization(resolved.spec, notify)
+    for notice in resolved.data.notices:
         notify(f"note: {notice}")
-    if job.eval.every != "auto" and data.eval is None:
+    if job.eval.every != "auto" and resolved.data.eval is None:
         notify("note: eval.every is not used: neither data.eval nor data.eval_size gives rows to score.")
     if job.lora and job.lora.dropout and not job.objective.traits.dropout:
         notify(f"note: lora.dropout is not used: {job.objective.name} trains without dropout.")
-    return CheckedJob(job, asked_revision, spec, data, facts, quota)
+    return CheckedJob(resolved, asked_revision, quota)
+
+
+def _check_resolved(resolved: Resolved) -> None:
+    """Check the keys that can be judged only with the model and the data at hand."""
+    from shardrun.trainer.evaluation.hooks import check_hooks_on
+    from shardrun.trainer.resolving.identity import score_names
+
+    check_hooks_on(resolved.job, resolved.spec.tokenizer)
+    check_keys_on_data(resolved.job, resumes=resolved.stored is not None)
+    resolved.check_trainable()
+    check_best(resolved.job, score_names(resolved.job, resolved.data))
+
+
+def _rehearse_export(resolved: Resolved) -> None:
+    from shardrun.trainer.export.exporter import rehearse_export
+    from shardrun.trainer.export.merging import check_can_merge
+    from shardrun.trainer.model.skeleton import build_skeleton
+    from shardrun.trainer.resolving.second_model import adapter_to_merge
+
+    if resolved.spec.files.to_merge:
+        check_can_merge(build_skeleton(adapter_to_merge(resolved.job, resolved.spec.files)[1]))
+    rehearse_export(resolved.spec, resolved.job)
 
 
 def _export_bytes(job: Job, plan: Plan) -> int:
@@ -241,7 +242,7 @@ def check_quota(checked: CheckedJob, plan: Plan) -> None:
 
 def bytes_to_write(job: Job, plan: Plan) -> int:
     """Return the run's peak disk use: the kept checkpoints, the best one, the one being written, and `final/`."""
-    every, checkpoint = job.checkpoint.every, checkpoint_bytes(job, plan)
+    every, checkpoint = job.checkpoint.every, checkpoint_bytes(job, plan.parameters.trainable)
     kept = job.checkpoint.keep + 1
     if isinstance(every, int) and plan.total_steps:
         kept = min(kept, -(-plan.total_steps // every))
@@ -267,9 +268,8 @@ def fetch_model(checked: CheckedJob, plan: Plan) -> None:
     """Download the weights, if there is room for them, so that the ranks do not each do it."""
     from shardrun.trainer.config.model_files import fetch_weights, has_weights
     from shardrun.trainer.export.serving import merge_notice
-    from shardrun.trainer.tasks.second_model import find_second_model
 
-    files = checked.spec.files
+    files = checked.resolved.spec.files
     needed, free = 2 * plan.parameters.total, free_bytes(files.folder)
     if files.revision and not has_weights(files.folder) and needed > free:
         raise UserError(
@@ -278,7 +278,7 @@ def fetch_model(checked: CheckedJob, plan: Plan) -> None:
         )
     fetch_weights(files)
     # Some embeddings show to be untrained only in the weights.
-    if (notice := merge_notice(checked.job, checked.spec)) and notice not in plan.warnings:
+    if (notice := merge_notice(checked.job, checked.resolved.spec)) and notice not in plan.warnings:
         print(f"warning: {notice}", file=sys.stderr)
-    if second := find_second_model(checked.job):
+    if second := checked.resolved.second:
         fetch_weights(second.spec.files)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardrun.launcher.planning.ladder import leaner_choices, other_backends
+from shardrun.launcher.planning.ladder import choices_with_less_memory, other_backends
 from shardrun.launcher.runs.claiming import Claim
 from shardrun.launcher.runs.generated_files import launch_command, write_run_files
 from shardrun.launcher.runs.idle_keys import check_pins
@@ -70,9 +70,11 @@ def debug_job(job: Job, overrides: Iterable[str], stop_at_step: int | None) -> J
 
 def plan_with_fallback(checked: CheckedJob, hardware: Hardware, trying: dict[str, Any] | None = None) -> Plan:
     """Plan the job with its run's fallback applied, and with the `execution` values in `trying` on top."""
-    from shardrun.launcher.planning.planner import plan_workload, with_run_fallback
+    from shardrun.launcher.planning.planner import plan_workload
 
-    return plan_workload(with_run_fallback(checked.workload).pinned(trying or {}), checked.spec, hardware)
+    return plan_workload(
+        checked.workload.with_fallback().pinned(trying or {}), checked.resolved.spec, hardware
+    )
 
 
 def _can_recover(checked: CheckedJob, hardware: Hardware) -> bool:
@@ -91,7 +93,9 @@ def next_plan(checked: CheckedJob, hardware: Hardware, failed: Plan, failure: Fa
     out_of_memory = failure.kind == "memory"
     cause = "Out of memory." if out_of_memory else failure.message.partition("\n")[0]
     choices = (
-        leaner_choices(job, failed, checked.facts.longest) if out_of_memory else other_backends(job, failed)
+        choices_with_less_memory(job, failed, checked.resolved.facts.longest)
+        if out_of_memory
+        else other_backends(job, failed)
     )
     for values in choices:
         try:

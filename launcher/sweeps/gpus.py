@@ -48,12 +48,12 @@ class GpuPool:
 
     def needed_by(self, checked: CheckedJob) -> int | None:
         """The fewest of the GPUs that a job fits on, without an offload that it did not ask for. None if too many."""
-        from shardrun.launcher.planning.planner import with_own_deepspeed, with_run_fallback
+        from shardrun.launcher.planning.planner import with_own_deepspeed
         from shardrun.launcher.planning.search import make_plan
 
         if not (gpus := list(self._all.items())):
             return None
-        workload = with_own_deepspeed(with_run_fallback(checked.workload))
+        workload = with_own_deepspeed(checked.workload.with_fallback())
         for count in range(1, len(gpus) + 1):
             with suppress(UserError):  # The job pins more ranks.
                 plan = make_plan(workload, SomeGpus(self._machine, dict(gpus[:count])).detect())

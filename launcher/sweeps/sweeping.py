@@ -28,11 +28,11 @@ from shardrun.trainer.config.identity import changed_keys
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import fetch_weights
 from shardrun.trainer.evaluation.timing import is_greater_better
+from shardrun.trainer.resolving.starting_model import is_fresh
 from shardrun.trainer.run.disk import writing_to
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import RECORD_FILE, Notify, Record, print_note, read_record
 from shardrun.trainer.run.progress import activity, counted
-from shardrun.trainer.tasks.starting_model import is_fresh
 from shardrun.trainer.util.errors import UserError
 from shardrun.trainer.util.text_table import visible
 
@@ -88,14 +88,14 @@ def _check_begun(job: Job, checkpoint: Path | None, notify: Notify) -> CheckedJo
     """Check a run that has begun. If it cannot go on as it began, its scores cannot be ranked with the others'."""
     run, checked = RunFolder.of(job), preflight(job, checkpoint, notify=notify)
     stored = RunIdentity.of_run(run)
-    if checkpoint is None and not stored.corrections_for(job.task, checked.data):
-        RunIdentity(data_fingerprint=checked.data.fingerprint).check(stored, run.path)
+    if checkpoint is None and not stored.corrections_for(job.task, checked.resolved.data):
+        RunIdentity(data_fingerprint=checked.resolved.data.fingerprint).check(stored, run.path)
     return checked
 
 
 def _check_same_start(checked: CheckedJob, grid: Grid) -> None:
     """Check that a run would begin from the adapter of which the runs that have begun keep their copies."""
-    files = checked.spec.files.unmerged()
+    files = checked.resolved.spec.files.unmerged()
     fetch_weights(files)
     now, model = RunIdentity(base_model=fingerprint(files), files=files), checked.job.model
     for job in grid.jobs:
@@ -138,9 +138,9 @@ def _check_runs(
             with going_on_without(index, finished):
                 checked = checked or preflight(job, None, notify=notify)
                 needed[index] = pool.needed_by(checked) if pool else None
-            if checked and not checkpoint and checked.spec.files.unmerged().adapter and not restart:
+            if checked and not checkpoint and checked.resolved.spec.files.unmerged().adapter and not restart:
                 _check_same_start(checked, grid)
-            if checked and checked.data.eval is None:
+            if checked and checked.resolved.data.eval is None:
                 raise UserError(
                     "A sweep needs rows to score, and none are held out. Set data.eval or data.eval_size."
                 )

@@ -21,7 +21,7 @@ import torch
 from shardrun.trainer.batching.batcher import Batcher
 from shardrun.trainer.batching.loader import StepLoader
 from shardrun.trainer.batching.sampler import Sampler
-from shardrun.trainer.tasks import model_spec, prepare_job
+from shardrun.trainer.resolving.job import resolve
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 from support.loading import loaded
@@ -46,7 +46,7 @@ def main() -> None:
         model = make_model(folder / "model", max_position_embeddings=longest)
         keys = {"data__max_length": longest, "train__max_steps": STEPS, "execution__share_prefix": True}
         job = tiny_job(model, write_rows(folder / "rows.jsonl", rows), folder / "run", **keys)
-        split, (objective, _) = prepare_job(job, model_spec(job))[1].train, loaded(job)
+        split, (objective, _) = resolve(job).data.train, loaded(job)
         print("| ranks | examples a step | median ms | slowest ms |\n|--:|--:|--:|--:|")
         for world_size in arguments.ranks:
             job = job.updated({"train.global_batch_size": EXAMPLES_PER_RANK * world_size})

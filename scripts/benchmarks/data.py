@@ -56,7 +56,7 @@ def write_chats(path: Path, rows: int, as_array: bool) -> None:
 def prepare(model: str, path: str) -> None:
     from shardrun.trainer.config.job_file import load_job
     from shardrun.trainer.data.prepare.splits import prepare_data
-    from shardrun.trainer.tasks import model_spec, row_encoder
+    from shardrun.trainer.resolving.spec import model_spec, row_encoder
 
     job = load_job(model=model, data=path)
     encoder = row_encoder(job, model_spec(job))

@@ -28,9 +28,9 @@ from shardrun.trainer.batching.sampler import Sampler
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.data.examples import IGNORED, Example, read_group
-from shardrun.trainer.model.kernels.cpu_matmul import product
+from shardrun.trainer.model.kernels.cpu_matmul import matmul
+from shardrun.trainer.resolving.job import resolve
 from shardrun.trainer.run.folder import RunFolder
-from shardrun.trainer.tasks import model_spec, prepare_job
 
 CUDA = torch.cuda.is_available()
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -160,12 +160,12 @@ def time_rival(spec: dict[str, Any], library: str, settings: dict[str, Any]) -> 
 
 
 def matmul_rate() -> float:
-    """Operations a second in large products, at best."""
+    """Operations a second in large matmuls, at best."""
     size, device, dtype = (8192, "cuda", torch.bfloat16) if CUDA else (2048, "cpu", torch.float32)
     matrix, best = torch.randn(size, size, device=device, dtype=dtype), 0.0
     for _ in range(10):
         began = time.perf_counter()
-        product(matrix, matrix)[0, 0].item()
+        matmul(matrix, matrix)[0, 0].item()
         best = max(best, 2 * size**3 / (time.perf_counter() - began))
     return best
 
@@ -194,7 +194,7 @@ def from_config(model_type: str, folder: Path, data: Path) -> str:
 
 def short_pairs(job: Job, count: int) -> list[dict[str, list[int]]]:
     """The token ids of the first pairs of the job's data that are short."""
-    split, rows = prepare_job(job, model_spec(job))[1].train, []
+    split, rows = resolve(job).data.train, []
     for index in range(len(split.group_starts) - 1):
         chosen, rejected = (needed_ids(example) for example in read_group(split, index).examples)
         if (
@@ -230,7 +230,7 @@ def prepare(case: Case, model: str, data: Path, folder: Path) -> tuple[Job, dict
             2 * len(row["prompt_ids"]) + len(row["chosen_ids"] + row["rejected_ids"]) for row in rows
         )
     else:
-        _, prepared = prepare_job(job, model_spec(job))
+        prepared = resolve(job).data
         order, labels = Sampler(job, prepared.train), len(prepared.label_names)
         examples = [
             prepared.train[i] for step in range(1, order.total_steps + 1) for i in order.indices(step)

@@ -4,7 +4,7 @@ import torch
 
 from shardrun.trainer.export.exporter import Export
 from shardrun.trainer.model.loading.host import load_on_host
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.resolving.spec import model_spec
 from support.runs import tiny_job
 
 

@@ -7,7 +7,7 @@ from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.model.loading.host import load_on_host
 from shardrun.trainer.model.loading.placement import Placement
 from shardrun.trainer.planning.memory.watch import MemoryWatch, release_memory
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.resolving.spec import model_spec
 
 
 def _resident():

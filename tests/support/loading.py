@@ -5,17 +5,18 @@ from functools import partial
 from shardrun.trainer.config.plan import Layout
 from shardrun.trainer.data.examples import Group
 from shardrun.trainer.distributed.ranks import Ranks
-from shardrun.trainer.engine.loading import load_objective
-from shardrun.trainer.engine.planning import RankPlanner
-from shardrun.trainer.tasks import model_spec, with_labels
+from shardrun.trainer.engine.live_plan import LivePlan
+from shardrun.trainer.engine.loading import Loader
+from shardrun.trainer.resolving.job import resolve_model, workload_of
 
 
 def loaded(job, longest=200, label_names=()):
     """The objective, which holds the forward pass and the backend, and the plan as it will run."""
-    spec, ranks = with_labels(job, model_spec(job), label_names), Ranks()
-    return load_objective(
-        job, spec, RankPlanner(job, spec, Layout(backend="single"), ranks).plan(), ranks, longest
+    spec, ranks = resolve_model(job, label_names), Ranks()
+    live = LivePlan(
+        job, lambda: workload_of(job, spec, None, None), Layout(backend="single"), ranks, print, trains=False
     )
+    return Loader(live, ranks, longest, trains=True).objective(job, spec), live.plan
 
 
 def mean_gradient(objective, examples):

@@ -6,7 +6,7 @@ from functools import partial
 from torch.nn.functional import softplus
 
 from shardrun.trainer.data.causal.encoder import CausalEncoder
-from shardrun.trainer.data.examples import IGNORED, Group
+from shardrun.trainer.data.examples import IGNORED, Extras
 from shardrun.trainer.data.row_encoder import EncodedRow
 from shardrun.trainer.objectives import cross_entropy
 from shardrun.trainer.objectives.base import Loss, Objective
@@ -37,9 +37,7 @@ class MarginObjective(Objective):
     """softplus(-BETA * (margin - the step's mean margin)), where a margin is a difference of log-probabilities."""
 
     metric_names = ("margin",)
-
-    def dummy_group(self):
-        return Group((self.forward.dummy_example(),) * 2)
+    dummy_examples = 2
 
     def divisor(self, group):
         return 1
@@ -53,11 +51,11 @@ class MarginObjective(Objective):
         for batch in self.batcher.micro_batches(groups, budget):
             total += float(self.backend.infer(self._margins, batch.inputs).sum()) * (not batch.is_dummy)
         baseline = self.backend.ranks.all_reduce({"total": total})["total"] / len(groups)
-        return list(map(partial(replace, extras={"baseline": baseline}), groups))
+        return list(map(partial(replace, extras=Extras(baseline=baseline)), groups))
 
     def loss(self, model, inputs, groups):
         margins = self._margins(model, inputs)
-        baselines = margins.new_tensor([group.extras.get("baseline", 0.0) for group in groups])
+        baselines = margins.new_tensor([group.extras.baseline for group in groups])
         return Loss.of(softplus(-BETA * (margins - baselines)), margin=margins)
 
 

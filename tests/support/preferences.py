@@ -55,7 +55,7 @@ def ask_to_stop():
 
 def forbid_packing():
     """A `before` of `runs.start`: every model fails the packing check."""
-    PackingCheck.objection = lambda self, packed, carries_state: "a test says so"
+    PackingCheck.packing_failure = lambda self, packed, carries_state: "a test says so"
 
 
 PLAIN_SGD = {

@@ -8,8 +8,8 @@ import yaml
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.config.model_files import find_model
 from shardrun.trainer.data.examples import IGNORED
-from shardrun.trainer.data.prepare.splits import prepare_data
-from shardrun.trainer.tasks import model_spec, row_encoder, settle
+from shardrun.trainer.resolving.job import resolve
+from shardrun.trainer.resolving.spec import row_encoder
 
 
 def prepared(model, train, begun=False, **keys):
@@ -17,9 +17,8 @@ def prepared(model, train, begun=False, **keys):
     overrides = {"data.train": train if isinstance(train, list | dict) else str(train), "data.eval_size": 0}
     overrides |= {key.replace("__", "."): value for key, value in keys.items()}
     job = load_job(None, overrides, model=str(model))
-    job, spec = settle(job, model_spec(job, replace(find_model(job.model), begun=begun)))
-    encoder = row_encoder(job, spec)
-    return encoder, prepare_data(job, encoder)
+    resolved = resolve(job, files=replace(find_model(job.model), begun=begun))
+    return row_encoder(resolved.job, resolved.spec), resolved.data
 
 
 def texts(encoder, split):

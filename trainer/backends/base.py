@@ -10,15 +10,19 @@ from torch import Tensor, nn
 
 from shardrun.trainer.backends.shards import FullTensor, Shard
 from shardrun.trainer.backends.stopwatch import Stopwatch
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs, to_device
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.model.forward.base import Trained
-from shardrun.trainer.model.loading.placement import DTYPES
+from shardrun.trainer.model.loading.placement import DTYPES, Placement
+from shardrun.trainer.model.loading.weight_check import WeightCheck
 from shardrun.trainer.model.moe.expert_load import ExpertLoad
+from shardrun.trainer.planning.memory.watch import release_memory
+from shardrun.trainer.util.errors import BackendError
 
 T = TypeVar("T")
+Given = TypeVar("Given", bound=tuple[Any, ...])
 
 WEIGHT = "weight"
 """The key of a parameter's own values in `shard` and `write`. Other keys name its optimizer state."""
@@ -50,7 +54,11 @@ class Backend(ABC):
     """Whether every forward or backward pass is a collective, so that all ranks must run equally many."""
 
     def __init__(self, job: Job, plan: Plan, ranks: Ranks, model: Any) -> None:
-        self.job, self.plan, self.ranks, self.model = job, plan, ranks, model
+        self.job, self.ranks, self.model = job, ranks, model
+        self._plan = plan
+        """The plan that the model is built from. Only its layout and precision are read, since those never change."""
+        self.precision = plan.precision
+        self.shards_weights = plan.shards_weights
         self.in_lockstep |= plan.context_parallel > 1
         self.dtype = DTYPES[plan.precision]
         self.packed_dtype = self.dtype
@@ -65,13 +73,23 @@ class Backend(ABC):
         self.in_collective = False
         """Whether other ranks are waiting for the current pass, so that it cannot be abandoned and retried."""
         self.expert_load = ExpertLoad(model, ranks)
-        """Counts a mixture's routing in each pass of `accumulate` that has a weight."""
+        """Counts the routing to experts in each pass of `accumulate` that has a weight."""
         self._training: bool | None = None
 
     def _trained(self) -> dict[str, nn.Parameter]:
         return {
             name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad
         }
+
+    def place(self, placement: Placement) -> None:
+        """Moves the model to the device and shards it. Sharded weights are gathered once, as a check. A collective."""
+        blocks, check = placement.blocks(self.packed_dtype), WeightCheck(self.model, self.dtype)
+        self.prepare(check.recording(blocks) if self.shards_weights else blocks)
+        if changed := self.ranks.first_found(check.first_changed(self.gathered)):
+            raise BackendError(
+                f"The {self._plan.backend} backend damaged {changed}: its gathered shards differ from what was loaded."
+            )
+        release_memory()
 
     @abstractmethod
     def prepare(self, blocks: Iterable[nn.Module]) -> None:
@@ -124,7 +142,7 @@ class Backend(ABC):
 
     def gathered_bytes(self) -> int:
         """The device memory that `keeping_gathered` takes at most."""
-        if not self.plan.shards_weights:
+        if not self.shards_weights:
             return 0
         return sum(
             getattr(each, "ds_numel", each.numel())
@@ -147,13 +165,6 @@ class Backend(ABC):
     def _autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.ranks.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def _on_device(self, inputs: Inputs) -> Inputs:
-        device = self.ranks.device
-        return {
-            key: value.to(device, non_blocking=device.type == "cuda") if isinstance(value, Tensor) else value
-            for key, value in inputs.items()
-        }
-
     def _set_training(self, training: bool) -> None:
         # `wrapped.training` is unreliable: a new wrapper is in training mode around a model that is not.
         if self._training != training:
@@ -173,7 +184,7 @@ class Backend(ABC):
         results = []
 
         def work() -> Tensor:
-            moved = self._on_device(inputs)
+            moved = to_device(inputs, self.ranks.device)
             with self._autocast(), self.expert_load.counting(moved if weight else None):
                 results.append(function(self.model, moved))
             return results[0].total
@@ -189,13 +200,13 @@ class Backend(ABC):
         self.in_collective = False
         return results[0]
 
-    def infer(self, function: Callable[[Any, Inputs], T], inputs: Inputs) -> T:
+    def infer(self, function: Callable[[Any, Given], T], inputs: Given) -> T:
         """Returns `function(model, inputs)`, with dropout off and no gradients. A collective if `in_lockstep`."""
         results = []
 
         def work() -> None:
             with self._autocast():
-                results.append(function(self.model, self._on_device(inputs)))
+                results.append(function(self.model, to_device(inputs, self.ranks.device)))
 
         self._set_training(False)
         with torch.no_grad():

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from shardrun.trainer.backends.base import Given
 from shardrun.trainer.backends.gradient_norm import squared_norm
 from shardrun.trainer.backends.pinning import may_pin
 from shardrun.trainer.backends.shards import FullTensor, Shard
 from shardrun.trainer.backends.single import Single
-from shardrun.trainer.batching.batcher import Inputs
 from shardrun.trainer.distributed.mesh import weight_mesh
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Fsdp(Single):
         # On a GPU, FSDP copies 16-bit floats through fp32, which turns every NaN into one bit pattern.
         # Integers would be safe too, but torch 2.11 does not shard them as they are.
         self.packed_dtype = torch.float32
-        self._mesh = weight_mesh(self.ranks, self.plan.shard_group or self.ranks.world_size)
+        self._mesh = weight_mesh(self.ranks, self._plan.shard_group or self.ranks.world_size)
 
     def _wrap(self, blocks: Iterable[nn.Module]) -> None:
         # Accelerate's own wrapping needs the whole model first, and does nothing on CPU ranks.
@@ -49,8 +49,8 @@ class Fsdp(Single):
         cast = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # Packed bits must not be cast. Their layers' adapters are then gathered in fp32, and autocast.
         in_layers = cast if self.job.model.quantization == "none" else MixedPrecisionPolicy()
-        if self.plan.offload != "none" and device.type != "cpu":
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=may_pin(self.plan))
+        if self._plan.offload != "none" and device.type != "cpu":
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=may_pin(self._plan))
         reshard = _reshards_after_forward()
         for block in blocks:
             if block is self.model:
@@ -70,11 +70,11 @@ class Fsdp(Single):
         # Putting off the reduction keeps full gradients on each rank, which only adapters can afford.
         if self.job.lora:
             self.wrapped.set_requires_gradient_sync(last)
-        elif self.plan.offload == "none":  # The sum over the copies can wait, with the shards on the device.
+        elif self._plan.offload == "none":  # The sum over the copies can wait, with the shards on the device.
             self.wrapped.set_requires_all_reduce(last)
         return nullcontext()
 
-    def infer(self, function: Callable[[Any, Inputs], T], inputs: Inputs) -> T:
+    def infer(self, function: Callable[[Any, Given], T], inputs: Given) -> T:
         result = super().infer(function, inputs)
         if not self._keeps_gathered:
             self.wrapped.reshard()  # No backward pass follows to do it.

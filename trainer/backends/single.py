@@ -21,7 +21,7 @@ class Single(Backend):
     def prepare(self, blocks: Iterable[nn.Module]) -> None:
         self._wrap(blocks)
         self._parameters = self._trained()
-        self._scale = LossScale(self.plan.precision == "fp16")
+        self._scale = LossScale(self.precision == "fp16")
         self._table_gradient = self._sum_embedding_rows()
 
     def _sum_embedding_rows(self) -> Tensor | None:
@@ -31,7 +31,7 @@ class Single(Backend):
         Returns None where this does not apply.
         """
         table = self.model.get_input_embeddings()
-        alone_on_cpu = self.plan.traits.one_process and self.ranks.device.type == "cpu"
+        alone_on_cpu = self._plan.traits.one_process and self.ranks.device.type == "cpu"
         if not (alone_on_cpu and isinstance(table, nn.Embedding) and table.weight.requires_grad):
             return None
         table.sparse, table.weight.grad = True, torch.zeros_like(table.weight)

@@ -52,15 +52,15 @@ class Zero(Backend):
             self._start_engine(blocks)
 
     def _start_engine(self, blocks: Iterable[nn.Module]) -> None:
-        if self.plan.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
+        if self.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise UserError("DeepSpeed has no fp16 on this device. Set execution.precision to bf16 or fp32.")
-        config = completed_config(launched_config(os.environ), self.job, self.plan)
+        config = completed_config(launched_config(os.environ), self.job, self._plan)
         on_cpu = self.ranks.device.type == "cpu"
         # CPU ranks avoid compiling DeepSpeed's CPU Adam, unless the config asks for it.
-        cpu_adam = self.plan.offload != "none" and config.get("zero_force_ds_cpu_optimizer", not on_cpu)
+        cpu_adam = self._plan.offload != "none" and config.get("zero_force_ds_cpu_optimizer", not on_cpu)
         # If true, this makes Accelerate replace any offloaded optimizer, SGD too, by DeepSpeed's CPU Adam.
         config["zero_force_ds_cpu_optimizer"] = False
-        if not may_pin(self.plan):
+        if not may_pin(self._plan):
             for key in ("offload_optimizer", "offload_param"):
                 config["zero_optimization"].get(key, {})["pin_memory"] = False
         deepspeed.init_distributed(auto_mpi_discovery=False)
@@ -73,7 +73,7 @@ class Zero(Backend):
         # `config` already holds the Accelerate file's DeepSpeed settings, which Accelerate would see as a conflict.
         os.environ.pop("ACCELERATE_CONFIG_DS_FIELDS", None)
         accelerator = Accelerator(
-            mixed_precision=self.plan.precision.replace("fp32", "no"),
+            mixed_precision=self.precision.replace("fp32", "no"),
             deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False),
         )
         self.ranks.barrier()  # The groups that DeepSpeed is about to make and use wait only ten minutes at first.
@@ -229,10 +229,10 @@ class Zero(Backend):
 
     @property
     def loss_scale(self) -> float:
-        return float(self.wrapped.optimizer.loss_scaler.cur_scale) if self.plan.precision == "fp16" else 1.0
+        return float(self.wrapped.optimizer.loss_scaler.cur_scale) if self.precision == "fp16" else 1.0
 
     def set_loss_scale(self, scale: float) -> None:
-        if self.plan.precision == "fp16":
+        if self.precision == "fp16":
             self.wrapped.optimizer.loss_scaler.cur_scale = scale
 
 

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 from shardrun.trainer.batching.balancing import GroupCost, balance_across_ranks, pool_of
+from shardrun.trainer.batching.inputs import Inputs, map_tensors
 from shardrun.trainer.batching.lazy_groups import lengths_of
 from shardrun.trainer.data.examples import Example, Group
 from shardrun.trainer.distributed.mesh import ContextGroup
 from shardrun.trainer.distributed.ranks import Ranks
-
-Inputs = dict[str, Any]
-"""What a forward pass takes. A backend moves the tensors to the device, and passes other values as they are."""
 
 
 class Collator(Protocol):
@@ -63,7 +61,7 @@ class Batcher:
         if self.ranks.device.type == "cuda":
             # Copies from pinned memory overlap with the previous micro-batch's compute.
             with torch.cuda.device(self.ranks.device):
-                inputs |= {key: value.pin_memory() for key, value in inputs.items() if torch.is_tensor(value)}
+                inputs = map_tensors(torch.Tensor.pin_memory, inputs)
         return MicroBatch(inputs, computed, groups, is_dummy)
 
     def dummy(self) -> MicroBatch:

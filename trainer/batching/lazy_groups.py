@@ -1,12 +1,12 @@
 """A step's groups, read from the data only as they are used, so that a rank reads few besides its own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from shardrun.trainer.data.examples import Group
+from shardrun.trainer.data.examples import Extras, Group
 
 
 class LazyGroups(Sequence[Group]):
@@ -38,6 +38,6 @@ def lengths_of(groups: Sequence[Group]) -> np.ndarray:
     return np.array([sum(len(example.input_ids) for example in group.examples) for group in groups], np.int64)
 
 
-def with_extras(groups: Sequence[Group], extras: Callable[[Group], Mapping[str, Any]]) -> LazyGroups:
+def with_extras(groups: Sequence[Group], extras: Callable[[Group], Extras]) -> LazyGroups:
     """The same groups, each of which gets its `extras` when it is first used."""
     return LazyGroups(lambda at: replace(groups[at], extras=extras(groups[at])), lengths_of(groups))

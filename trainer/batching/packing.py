@@ -9,20 +9,17 @@ The examples `P a a`, `P b` and `c c`, where P is a prefix of three tokens, beco
 A token attends to its node's prefix and to the earlier tokens of its own example, and to nothing else.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from shardrun.trainer.batching.prefixes import needed_tokens, no_prefixes, shared_prefixes
-from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.distributed.mesh import ContextGroup
 
 
 class PrefixNode(NamedTuple):
-    """A stretch of the packed row: a shared prefix, which may be empty, then each member example's own tokens."""
+    """A part of the packed row: a shared prefix, which may be empty, then each member example's own tokens."""
 
     prefix: int
     """The prefix's length."""
@@ -44,6 +41,28 @@ class VarlenIndex(NamedTuple):
     """(cu_seqlens_k[-1],): the row positions to gather keys and values from, so that each member has a copy of
     its prefix before it. None if no prefix is shared."""
 
+    @classmethod
+    def of(cls, nodes: Sequence[PrefixNode]) -> "VarlenIndex":
+        queries, keys, start = [], [], 0
+        for prefix, members in nodes:
+            shared = np.arange(start, start + prefix)
+            if prefix:
+                queries.append(prefix)
+                keys.append(shared)
+            start += prefix
+            for length in members:
+                queries.append(length)
+                keys.append(np.concatenate([shared, np.arange(start, start + length)]))
+                start += length
+        key_lengths = [len(part) for part in keys]
+        return cls(
+            torch.from_numpy(np.cumsum([0, *queries], dtype=np.int32)),
+            torch.from_numpy(np.cumsum([0, *key_lengths], dtype=np.int32)),
+            max(queries),
+            max(key_lengths),
+            torch.from_numpy(np.concatenate(keys)) if sum(key_lengths) > start else None,
+        )
+
 
 class BatchIndex(NamedTuple):
     """A row without shared prefixes as a right-padded batch, for layers that carry state along the sequence."""
@@ -54,6 +73,13 @@ class BatchIndex(NamedTuple):
     """(tokens,): each token's index in the flattened batch."""
     examples: torch.Tensor
     """(1, tokens) in int32: each token's example."""
+
+    @classmethod
+    def of(cls, nodes: Sequence[PrefixNode]) -> "BatchIndex":
+        lengths = [length for node in nodes for length in node.members]
+        examples = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+        places = examples.astype(np.int64) * max(lengths) + np.concatenate([np.arange(n) for n in lengths])
+        return cls((len(lengths), max(lengths)), torch.from_numpy(places), torch.from_numpy(examples[None]))
 
 
 class _Copies(torch.autograd.Function):
@@ -76,108 +102,27 @@ def copy_rows(rows: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     return _Copies.apply(rows, positions)
 
 
-class Packing:
+class Packing(NamedTuple):
     """Says which tokens of a packed row attend to which. The model's forward pass hands it to the attention."""
 
-    def __init__(self, nodes: Sequence[PrefixNode], kernel: str) -> None:
-        self.nodes, self.kernel = nodes, kernel
-        self.device = torch.device("cpu")
-        self.context = ContextGroup()
-        """The ranks that share the row. `nodes` describes all of it, of which each rank holds a stretch."""
-        self.used_positions: torch.Tensor | None = None
-        """The distinct positions at which the last layer's output is read."""
-        self.state_kernels = False
-        """Whether a hybrid's GPU kernels are told where the examples start. Otherwise they get `batch_index`."""
-        self.masks: dict[Any, torch.Tensor] = {}
-        """Attention masks, which the first layer builds and the others reuse."""
-        self.windows_seen: list[int | None] = []
-        """The sliding window that each attention call was given, which the packing check inspects."""
+    nodes: tuple[PrefixNode, ...]
+    kernel: str
+    """The plan's `attention`."""
+    varlen: VarlenIndex
+    batch_index: BatchIndex
+    used_positions: torch.Tensor | None = None
+    """The sorted, distinct positions at which the last layer's output is read. None means all of them."""
+    state_kernels: bool = False
+    """Whether a hybrid's GPU kernels are told where the examples start. Otherwise they get `batch_index`."""
+    context: ContextGroup = ContextGroup()
+    """The ranks that share the row. `nodes` describes all of it, and each rank holds a sequence shard."""
+    on_window: Callable[[int | None], None] | None = None
+    """Is called with the sliding window of each attention layer. Only the packing check sets it."""
 
-    @cached_property
+    @classmethod
+    def of(cls, nodes: Sequence[PrefixNode], kernel: str) -> "Packing":
+        return cls(tuple(nodes), kernel, VarlenIndex.of(nodes), BatchIndex.of(nodes))
+
+    @property
     def tokens(self) -> int:
         return sum(prefix + sum(members) for prefix, members in self.nodes)
-
-    @cached_property
-    def batch_index(self) -> BatchIndex:
-        lengths = [length for node in self.nodes for length in node.members]
-        examples = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-        places = examples.astype(np.int64) * max(lengths) + np.concatenate([np.arange(n) for n in lengths])
-        tensors = (
-            torch.from_numpy(each).to(self.device, non_blocking=True) for each in (places, examples[None])
-        )
-        return BatchIndex((len(lengths), max(lengths)), *tensors)
-
-    @cached_property
-    def varlen(self) -> VarlenIndex:
-        """The row's index for variable-length attention, built on `device` once for all layers."""
-        queries, keys, start = [], [], 0
-        for prefix, members in self.nodes:
-            shared = np.arange(start, start + prefix)
-            if prefix:
-                queries.append(prefix)
-                keys.append(shared)
-            start += prefix
-            for length in members:
-                queries.append(length)
-                keys.append(np.concatenate([shared, np.arange(start, start + length)]))
-                start += length
-        key_lengths = [len(part) for part in keys]
-        cu_seqlens_q, cu_seqlens_k = (
-            torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)).to(self.device, non_blocking=True)
-            for lengths in (queries, key_lengths)
-        )
-        copies = torch.from_numpy(np.concatenate(keys)).to(self.device, non_blocking=True)
-        return VarlenIndex(
-            cu_seqlens_q,
-            cu_seqlens_k,
-            max(queries),
-            max(key_lengths),
-            copies if len(copies) > start else None,
-        )
-
-
-def pack_examples(examples: Sequence[Example], share_prefix: bool, kernel: str) -> dict[str, Any]:
-    """Packs examples into one row, and returns the inputs of its forward pass.
-
-    - `input_ids`, `position_ids`: (1, tokens).
-    - `read_at`: (labels,), the position in the row whose output predicts each label.
-    - `used_positions`: the distinct values of `read_at`, sorted. Several labels may read one prefix position.
-    - `targets`: (labels,), the labels themselves.
-    - `owners`: (labels,), each label's index into `examples`.
-    - `token_counts`: (tokens,), how many examples each token belongs to.
-    - `examples`: the number of examples.
-    - `packing`: the `Packing`, with the attention `kernel` to use.
-    """
-    rows = [needed_tokens(example) for example in examples]
-    nodes, tokens, positions, read_at, targets, owners, start = [], [], [], [], [], [], 0
-    for prefix, members in shared_prefixes(rows) if share_prefix else no_prefixes(len(rows)):
-        nodes.append(PrefixNode(prefix, tuple(len(rows[member]) - prefix for member in members)))
-        tokens.append(rows[members[0]][:prefix])
-        positions.append(np.arange(prefix))
-        prefix_start, start = start, start + prefix
-        for member in members:
-            labels = examples[member].labels[1:]
-            labelled = np.flatnonzero(labels != IGNORED)
-            tokens.append(rows[member][prefix:])
-            positions.append(np.arange(prefix, len(rows[member])))
-            read_at.append(np.where(labelled < prefix, prefix_start + labelled, start + labelled - prefix))
-            targets.append(labels[labelled])
-            owners.append(np.full(len(labelled), member))
-            start += len(rows[member]) - prefix
-
-    def joined(parts: list[np.ndarray]) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate(parts).astype(np.int64))
-
-    return {
-        "input_ids": joined(tokens)[None],
-        "position_ids": joined(positions)[None],
-        "read_at": joined(read_at),
-        "used_positions": joined(read_at).unique(),
-        "targets": joined(targets),
-        "owners": joined(owners),
-        "token_counts": joined(
-            [np.repeat([len(members), 1], [prefix, sum(members)]) for prefix, members in nodes]
-        ),
-        "examples": len(examples),
-        "packing": Packing(nodes, kernel),
-    }

@@ -109,7 +109,7 @@ class Checkpointer:
             total_steps=self._sampler.total_steps,
             updates=self._backend.updates,
             loss_scale=self._backend.loss_scale,
-            precision=self._backend.plan.precision,
+            precision=self._backend.precision,
             best=best,
             job_fingerprint=job_fingerprint(self._job),
             label_names=list(self._data.label_names),

@@ -8,7 +8,6 @@ from shardrun.trainer.config.job import Attention, Kernels, Precision
 from shardrun.trainer.config.traits import BACKENDS, BackendName, BackendTraits, Offload
 
 DeviceKind = Literal["cpu", "cuda", "mps"]
-FusedKernel = Literal["lora", "rms_norm", "gated_activation", "cross_entropy", "experts"]
 
 
 class _Frozen(BaseModel):
@@ -82,7 +81,7 @@ class Plan(Layout):
     tf32: bool
     attention: Attention
     kernels: Kernels = "fused"
-    fused_kernels: list[FusedKernel] = []
+    fused_kernels: list[str] = []
     """The fused kernels that will be tried or, once a run has checked them, those that it uses."""
     failed_checks: dict[str, str] = {}
     """What the check at the run's start turned off, and why: a fused kernel, `flash_attention`, `state`, `packing` or

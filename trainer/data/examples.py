@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,6 +24,17 @@ class Example:
     token_type_ids: np.ndarray | None = None
 
 
+class Extras(NamedTuple):
+    """What `Objective.prepare` has worked out for a group's loss. The defaults suit a group that skips `prepare`."""
+
+    reference: Sequence[float] = ()
+    """The reference model's summed log-probability of each example."""
+    mean_labels: float = 1.0
+    """The mean number of labels in the step's chosen replies."""
+    baseline: float = 0.0
+    """A statistic of the whole step, with which the group's reward is compared."""
+
+
 @dataclass(frozen=True)
 class Group:
     """The unit that is sampled: examples that are always in the same step and the same micro-batch.
@@ -34,8 +45,7 @@ class Group:
     examples: tuple[Example, ...]
     index: int = -1
     """Its index among the groups of its split."""
-    extras: Mapping[str, Any] = field(default_factory=dict)
-    """What `Objective.prepare` has worked out for it, to be used in the loss."""
+    extras: Extras = field(default_factory=Extras)
     columns: Mapping[str, Any] = field(default_factory=dict)
     """What the loss needs of its row besides the tokens, as its first example's `Encoded.columns` gave it."""
 

@@ -127,7 +127,7 @@ def _runner(training: Training) -> Runner:
     context = training.context
     return Runner(
         training.objective.for_evaluation(),
-        training.recovery.plan.micro_batch_tokens,
+        training.live.plan,
         context.recorder.say,
         context.asked_to_stop,
         context.watchdog.paused,

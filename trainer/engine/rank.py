@@ -108,7 +108,7 @@ def _train(job: Job, context: RankContext, prefetch: bool) -> FinalScores | None
         result = final_scores(training, state) if train(training, state) else None
     training.loader.close()
     peak = int(context.ranks.all_reduce({}, {"peak": training.memory.peak_bytes()})["peak"])
-    predicted = training.recovery.plan.memory.peak
+    predicted = training.live.plan.memory.peak
     if context.ranks.device.type == "cpu":  # There the host's memory is measured.
         predicted += training.checkpointer.copy_bytes
     context.recorder.event("memory", predicted=predicted, measured=peak)

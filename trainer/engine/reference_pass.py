@@ -1,19 +1,29 @@
 """Computes, before the first step, the reference model's log-probabilities that the cache does not have."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from shardrun.trainer.batching.sampler import Sampler
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.examples import Group, PreparedData, Split, read_group
+from shardrun.trainer.config.model_files import fetch_weights
+from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.data.examples import Group, Split, read_group
+from shardrun.trainer.distributed.ranks import Ranks
+from shardrun.trainer.engine.state import RankContext
 from shardrun.trainer.evaluation.runner import cut_into_rounds
+from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.objectives import objective_class
-from shardrun.trainer.objectives.base import Objective
-from shardrun.trainer.objectives.reference import ReferenceTable, summed_log_probs
+from shardrun.trainer.objectives.passes import Model, summed_log_probs
+from shardrun.trainer.objectives.reference import ReferenceTable
+from shardrun.trainer.resolving.job import Resolved
+from shardrun.trainer.run.cache import note_use
+from shardrun.trainer.run.checksums import checksum
 from shardrun.trainer.run.progress import report
 from shardrun.trainer.run.stopping import Stopped
 
@@ -29,7 +39,7 @@ class Batch(NamedTuple):
     indices: Sequence[int]
 
 
-def training_batches(job: Job, split: Split, sampler: Sampler, first_step: int) -> list[Batch]:
+def _training_batches(job: Job, split: Split, sampler: Sampler, first_step: int) -> list[Batch]:
     """The steps from `first_step` on. Unless the objective pairs up a step's groups, each group is listed once."""
     batches, unseen = [], np.ones(len(split.group_starts) - 1, bool)
     left, by_step = len(unseen), objective_class(job).pairs_up_groups
@@ -38,20 +48,14 @@ def training_batches(job: Job, split: Split, sampler: Sampler, first_step: int) 
         if not by_step:
             indices = [index for index in dict.fromkeys(indices) if unseen[index]]
             unseen[indices], left = False, left - len(indices)
-        batches += [Batch(split, indices)] if indices else []
+        if indices:
+            batches.append(Batch(split, indices))
         if not left:
             break
     return batches
 
 
-def training_pass(job: Job, data: PreparedData) -> list[object]:
-    """What decides, besides the plan, which examples share a micro-batch in the pass before training."""
-    weights = [source.weight for source in job.data.train]
-    order = [job.train.seed, job.train.global_batch_size, job.data.shuffle, weights]
-    return [data.fingerprint, job.objective.name, *order]
-
-
-def evaluation_batches(job: Job, *splits: Split | None) -> list[Batch]:
+def _evaluation_batches(job: Job, *splits: Split | None) -> list[Batch]:
     """The splits in the rounds in which an objective that compares groups is evaluated."""
     return [
         Batch(split, indices)
@@ -111,16 +115,12 @@ class ReferencePass:
         else:
             self.on_saved(len(self.table))
 
-    def run(self, reference: Objective, budget: int) -> None:
-        """Scores what is missing with the model of `reference`. A collective. It saves, if it raises `Stopped`."""
+    def run(self, reference: Model, budget: int) -> None:
+        """Scores what is missing with that model. A collective. It saves, if it raises `Stopped`."""
         ranks, saved_at = self.table.ranks, time.monotonic()
         self.say("Computing the reference model's log-probabilities.")
         for groups in self._rounds(_MICRO_BATCHES_IN_A_ROUND * budget * ranks.world_size):
-            self.table.add(
-                summed_log_probs(
-                    reference.forward, reference.batcher, reference.backend.infer, groups, budget
-                )
-            )
+            self.table.add(summed_log_probs(reference, groups, budget))
             agreed = ranks.all_reduce(
                 {"stop": self.should_stop(), "due": time.monotonic() - saved_at > _SAVE_SECONDS}
             )
@@ -131,3 +131,52 @@ class ReferencePass:
             if agreed["stop"]:
                 raise Stopped
         self._save()
+
+
+def pass_before_training(
+    resolved: Resolved, context: RankContext, plan: Plan, sampler: Sampler, first_step: int
+) -> ReferencePass | None:
+    """The pass over all that the rest of the run will need, or None if its objective has no reference. A collective."""
+    job, data, recorder = resolved.job, resolved.data, context.recorder
+    if not objective_class(job).needs_reference(job):
+        return None
+    # Besides the plan, these decide which examples share a micro-batch.
+    weights = [source.weight for source in job.data.train]
+    batching = [
+        data.fingerprint,
+        job.objective.name,
+        job.train.seed,
+        job.train.global_batch_size,
+        job.data.shuffle,
+        weights,
+    ]
+    with context.watchdog.paused():
+        table = ReferenceTable((resolved.second or resolved).spec, plan, context.ranks, batching)
+    note_use(table.folder, job.output)
+    batches = _training_batches(job, data.train, sampler, first_step) + _evaluation_batches(
+        job, data.eval, data.test
+    )
+    return ReferencePass(
+        job,
+        table,
+        batches,
+        recorder.say,
+        context.asked_to_stop,
+        lambda known: recorder.status(reference_cached=known),
+    )
+
+
+def pass_before_scoring(
+    job: Job, reference: ModelSpec, split: Split, plan: Plan, ranks: Ranks
+) -> ReferencePass:
+    """The pass over one split, for `shardrun eval`. A collective."""
+    fetch_weights(reference.files)
+    batching = [
+        checksum(np.ascontiguousarray(split.lengths)),
+        job.objective.name,
+        job.train.global_batch_size,
+    ]
+    say = partial(print, file=sys.stderr) if ranks.is_main else lambda text: None
+    return ReferencePass(
+        job, ReferenceTable(reference, plan, ranks, batching), _evaluation_batches(job, split), say
+    )

@@ -2,21 +2,19 @@
 
 from collections.abc import Iterator
 
-from shardrun.trainer.batching.facts import data_facts
 from shardrun.trainer.checkpoint import folder as checkpoints
 from shardrun.trainer.checkpoint.folder import CheckpointState, DamagedCheckpoint
 from shardrun.trainer.checkpoint.integrity import newest_sound, verify
 from shardrun.trainer.checkpoint.retention import move_aside
 from shardrun.trainer.checkpoint.run_identity import RunIdentity, check_resume
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.engine.state import RankContext
 from shardrun.trainer.evaluation.timing import best_of
 from shardrun.trainer.model.forward.rope_lengths import switch_length
 from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.resolving.job import Resolved
 from shardrun.trainer.run.folder import RunFolder
-from shardrun.trainer.run.migrations import job_as_begun
 
 
 def _with_sound_best(
@@ -49,30 +47,21 @@ def _with_earlier_best(job: Job, ranks: Ranks, state: CheckpointState, steps: li
     return state.model_copy(update={"best": best_of(job.eval, saved)})
 
 
-def as_resumed(job: Job, ranks: Ranks) -> tuple[Job, RunIdentity | None]:
-    """Returns the job with its `auto` keys as its run resolved them, and that run's identity, if it has a checkpoint.
-
-    A collective.
-    """
-    if not (latest := ranks.broadcast(checkpoints.latest_checkpoint(RunFolder.of(job)))):
-        return job, None
-    state = checkpoints.read_state(latest)
-    return job_as_begun(job, state.job), RunIdentity.stored_in(state)
+def stored_identity(run: RunFolder, ranks: Ranks) -> RunIdentity | None:
+    """The identity in the run's newest checkpoint, or None if it has no checkpoint. A collective."""
+    latest = ranks.broadcast(checkpoints.latest_checkpoint(run))
+    return RunIdentity.stored_in(checkpoints.read_state(latest)) if latest else None
 
 
 def resumed_state(
-    job: Job,
-    context: RankContext,
-    spec: ModelSpec,
-    data: PreparedData,
-    total_steps: int,
-    identity: RunIdentity,
+    resolved: Resolved, identity: RunIdentity, total_steps: int, context: RankContext
 ) -> CheckpointState | None:
     """Returns the state to resume from, or None for a run without checkpoints. A collective.
 
     Damaged checkpoints are named and moved aside. Raises `UserError` if none is left, or if the checkpoint has
     another identity.
     """
+    job, data = resolved.job, resolved.data
     run, ranks, recorder = RunFolder.of(job), context.ranks, context.recorder
     folders = ranks.broadcast(checkpoints.step_folders(run.checkpoints) if ranks.is_main else {})
     if not folders:
@@ -92,8 +81,9 @@ def resumed_state(
         )
     if state.data_fingerprint != data.fingerprint:
         recorder.say("From here on the run trains on the corrected rows.")
-    for correction in corrected_computations(state, job, spec, data_facts(job, data).longest):
-        recorder.say(correction)
+    if ranks.is_main:
+        for correction in corrected_computations(state, job, resolved.spec, resolved.facts.longest):
+            recorder.say(correction)
     return state
 
 
@@ -102,5 +92,6 @@ def corrected_computations(state: CheckpointState, job: Job, spec: ModelSpec, lo
     effect = "The curve may differ from here on, and --restart trains the whole run this way."
     if job.lora and state.rounded_adapter_output:
         yield f"The steps so far rounded part of the adapter's output away in 16 bits, and it is now kept. {effect}"
-    if state.rope_followed_micro_batch and longest > (switch_length(spec.config) or longest):
+    switch = switch_length(spec.config)
+    if state.rope_followed_micro_batch and switch and longest > switch:
         yield f"RoPE's frequencies followed the longest example of a micro-batch, and now follow each one's. {effect}"

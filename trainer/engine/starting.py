@@ -10,11 +10,11 @@ from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.export.exporter import Export
 from shardrun.trainer.export.sharing import lineage
 from shardrun.trainer.model.loading.placement import DTYPES
+from shardrun.trainer.resolving.second_model import adapter_to_merge
+from shardrun.trainer.resolving.starting_model import copy_adapter, named_files, own_files
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.ownership import README, RECORD_FILE, Notify, remove_folder, replacing_recorded
 from shardrun.trainer.run.progress import activity
-from shardrun.trainer.tasks.second_model import adapter_to_merge
-from shardrun.trainer.tasks.starting_model import copy_adapter, named_files, own_files
 from shardrun.trainer.util.file_names import TRAINING_CONFIG
 
 

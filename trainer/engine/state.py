@@ -11,7 +11,7 @@ from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.distributed.watchdog import Watchdog
-from shardrun.trainer.engine.recovery import Recovery
+from shardrun.trainer.engine.live_plan import LivePlan
 from shardrun.trainer.evaluation.predictor import Predictor
 from shardrun.trainer.objectives.base import Objective
 from shardrun.trainer.planning.memory.watch import MemoryWatch
@@ -58,4 +58,4 @@ class Training:
     predictor: Predictor
     checkpointer: Checkpointer
     memory: MemoryWatch
-    recovery: Recovery
+    live: LivePlan

@@ -61,13 +61,13 @@ def _gradients(
 ) -> tuple[StepBatch, dict[str, Tensor]]:
     """Balances the groups and backpropagates. After an out-of-memory error it retries with a smaller plan."""
     while True:
-        batch = training.loader.rebalance(batch, groups, training.recovery.plan.micro_batch_tokens)
+        batch = training.loader.rebalance(batch, groups, training.live.plan.micro_batch_tokens)
         torch.manual_seed(seed_for(training.job.train.seed, step, training.context.ranks.rank))
         training.backend.expert_load.reset()
         try:
             return batch, backpropagate(training.objective, batch.micro_batches, 1 / divisor)
         except (RuntimeError, MemoryError) as error:
-            if not training.recovery.recover(error, batch.micro_batches, step):
+            if not training.live.recover(error, training.backend, batch.micro_batches, step):
                 raise
         release_memory()  # Only now is the traceback gone, and the activations that it held.
 
@@ -83,14 +83,10 @@ def _blame(training: Training, batch: StepBatch, losses: Tensor) -> list[str]:
 
 def run_step(training: Training, step: int) -> StepOutcome:
     """Samples the groups, prepares them, backpropagates, reduces the metrics and updates. A collective."""
-    backend, loader, objective, context = (
-        training.backend,
-        training.loader,
-        training.objective,
-        training.context,
-    )
+    backend, loader = training.backend, training.loader
+    objective, context = training.objective, training.context
     started, data_wait, rank_wait = time.perf_counter(), loader.waited_seconds, backend.waiting.seconds()
-    plan, ranks = training.recovery.plan, context.ranks
+    plan, ranks = training.live.plan, context.ranks
     rate = learning_rate_at(training.job, step, training.sampler.total_steps)
 
     batch = loader.load(step, plan.micro_batch_tokens)
@@ -99,7 +95,7 @@ def run_step(training: Training, step: int) -> StepOutcome:
         groups,
         objective.divisor,
         lambda group: sum(map(objective.forward.token_count, group.examples)),
-        lambda group: sum(map(objective.forward.label_count, group.examples)),
+        objective.label_count,
     )
     while True:
         batch, per_group = _gradients(training, step, batch, groups, divisor)

@@ -10,7 +10,7 @@ _QUICK_FLOPS = 1e11
 
 def _worth_trying(training: Training, heaviest: MicroBatch) -> bool:
     """False for a slow trial on a CPU with ample memory, where it can take a minute and proves nothing new."""
-    plan = training.recovery.plan
+    plan = training.live.plan
     roomy = 2 * plan.memory.peak < plan.memory.capacity and 2 * plan.memory.host < plan.memory.host_capacity
     on_cpu = training.context.ranks.device.type == "cpu"
     return not (roomy and on_cpu and heaviest.computed_tokens * plan.flops_per_token > _QUICK_FLOPS)
@@ -20,14 +20,14 @@ def try_memory(training: Training, next_step: int) -> None:
     """Runs the largest remaining micro-batch with the optimizer state allocated. Changes no weight. A collective."""
     dummy_step(training.objective)
     while True:
-        heaviest = training.loader.heaviest(next_step, training.recovery.plan.micro_batch_tokens)
+        heaviest = training.loader.heaviest(next_step, training.live.plan.micro_batch_tokens)
         if not _worth_trying(training, heaviest):
             return
         try:
             backpropagate(training.objective, [heaviest], 0.0)
             break
         except (RuntimeError, MemoryError) as error:
-            if not training.recovery.recover(error, [heaviest], next_step):
+            if not training.live.recover(error, training.backend, [heaviest], next_step):
                 raise
         release_memory()
     training.backend.update(0.0)

@@ -17,10 +17,10 @@ from shardrun.trainer.data.row_encoder import Encoded
 from shardrun.trainer.data.scored_chats import ScoredChat
 from shardrun.trainer.distributed.seeding import seed_for
 from shardrun.trainer.evaluation import tool_calls
-from shardrun.trainer.evaluation.generation import GenerationRequest, generate
 from shardrun.trainer.evaluation.hooks import sampling
 from shardrun.trainer.evaluation.metrics import Metric, Scored
 from shardrun.trainer.evaluation.runner import Runner
+from shardrun.trainer.generation.batches import GenerationRequest
 from shardrun.trainer.model.spec import ModelSpec
 
 Details = dict[str, Any]
@@ -133,7 +133,7 @@ class TextGenerator(Predictor):
     def predict_split(
         self, runner: Runner, split: Split, rows: Sequence[Sequence[int]], logits: Mapping[int, np.ndarray]
     ) -> list[Scored]:
-        return self.predict_rows(split, rows, partial(generate, runner, self.job.eval))
+        return self.predict_rows(split, rows, partial(runner.generate, self.job.eval))
 
     def _earlier_turns(self, chat: ScoredChat | None) -> list[tuple[Message, GenerationRequest]]:
         """The replies before the scored one, each with the request to write it. Only `tool_calls` needs them."""
@@ -192,9 +192,9 @@ class TextGenerator(Predictor):
                     chat.template(self.spec.tokenizer),
                 )
                 pairs = zip([*replies, chat.messages[-1]], written, strict=True)
-                line["turns"] = [tool_calls.judged_turn(template, reply, text) for reply, text in pairs]
+                line["turns"] = [tool_calls.scored_turn(template, reply, text) for reply, text in pairs]
         return [line for line, _, _ in pending]
 
     def predict(self, runner: Runner, rows: Sequence[Sequence[Encoded]]) -> list[Scored]:
         requests = [GenerationRequest(row[0].input_ids) for row in rows]
-        return [{"prediction": text} for text in generate(runner, self.job.eval, requests)]
+        return [{"prediction": text} for text in runner.generate(self.job.eval, requests)]

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardrun.trainer.backends.base import Backend
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs
+from shardrun.trainer.config.job import Eval
+from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.data.examples import Group
+from shardrun.trainer.generation.batches import GenerationRequest, generate
 from shardrun.trainer.objectives.base import Objective
 from shardrun.trainer.run.progress import counted, report
 from shardrun.trainer.run.stopping import Stopped
@@ -45,8 +48,8 @@ class Runner:
     """A loaded model, ready for evaluation or prediction. Its methods are collectives with equal arguments."""
 
     objective: Objective
-    budget: int
-    """The tokens per micro-batch."""
+    plan: Plan
+    """The live plan, as it is when the evaluation starts."""
     warn: Callable[[str], None]
     should_stop: Callable[[], bool] = bool
     unwatched: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -55,6 +58,11 @@ class Runner:
     @property
     def backend(self) -> Backend:
         return self.objective.backend
+
+    def generate(
+        self, settings: Eval, requests: Sequence[GenerationRequest], temperature: float = 0.0
+    ) -> list[str]:
+        return generate(self.objective.policy, self.plan, settings, requests, temperature)
 
     def rounds(self, rows: np.ndarray, divisor: int = 1) -> Iterator[range]:
         """Yields ranges of group indices, and never splits a row. Raises `Stopped` between rounds if asked to stop.
@@ -87,11 +95,12 @@ class Runner:
 
     def outputs(self, groups: Sequence[Group]) -> list[GroupOutput]:
         """The output of every group, on every rank. The groups' indices must differ."""
-        groups, mine = self.objective.prepare(groups, self.budget), dict[int, GroupOutput]()
-        batches = self.objective.batcher.micro_batches(groups, self.budget)
+        groups, mine = self.objective.prepare(groups, self.plan.micro_batch_tokens), dict[int, GroupOutput]()
+        batches = self.objective.batcher.micro_batches(groups, self.plan.micro_batch_tokens)
         for batch in counted(batches, len(batches), "micro-batches"):
             outputs = self.backend.infer(partial(self._outputs, groups=batch.groups), batch.inputs)
-            mine |= {} if batch.is_dummy else outputs
+            if not batch.is_dummy:
+                mine |= outputs
         found = {
             index: output for part in self.backend.ranks.all_gather(mine) for index, output in part.items()
         }

@@ -26,7 +26,7 @@ def _read(template: ChatTemplate, text: str) -> list[ParsedCall] | None:
         return None
 
 
-def judged_turn(template: ChatTemplate, reply: Message, generated: str) -> Scored:
+def scored_turn(template: ChatTemplate, reply: Message, generated: str) -> Scored:
     """One entry of a prediction's `turns`: the text, its `calls` and the `wanted` ones, which are the `reply`'s.
 
     `calls` is None if the text has a malformed one. The reply's calls go through the template too, so that both

@@ -7,7 +7,7 @@ from shardrun.trainer.model.adapters.targets import why_no_experts, within_layer
 from shardrun.trainer.model.loading.stored_formats import format_name
 from shardrun.trainer.model.moe.experts import Experts
 from shardrun.trainer.model.moe.layout import listed_expert_paths, stacked_experts
-from shardrun.trainer.model.projections import has_own_product, left_alone
+from shardrun.trainer.model.projections import has_own_matmul, left_alone
 from shardrun.trainer.model.skeleton import base_of
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.model.towers import encoder_tower_paths
@@ -33,7 +33,7 @@ def _lora_note(ranks: dict[str, int]) -> str:
 
 def _left_alone_note(base: Any) -> str:
     layers = {path: m for path, m in left_alone(base).items() if not re.search(r"\.(base_layer|lora_)", path)}
-    own = dict.fromkeys(path.rpartition(".")[2] for path, layer in layers.items() if has_own_product(layer))
+    own = dict.fromkeys(path.rpartition(".")[2] for path, layer in layers.items() if has_own_matmul(layer))
     towers = [
         path.split(".")[-2] for path in encoder_tower_paths(base) if any(p.startswith(path) for p in layers)
     ]

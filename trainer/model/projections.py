@@ -24,7 +24,7 @@ def is_read_directly(model: nn.Module, path: str) -> bool:
     return is_mamba(model.get_submodule(owner)) and name != "in_proj"
 
 
-def has_own_product(layer: nn.Module) -> bool:
+def has_own_matmul(layer: nn.Module) -> bool:
     """Whether a subclass of `Linear` computes something else than `x Wᵀ + b`, so that no adapter merges into it.
 
     A copy of it is tried with small weights.
@@ -51,12 +51,12 @@ def has_own_product(layer: nn.Module) -> bool:
 
 
 def left_alone(model: Any) -> dict[str, nn.Module]:
-    """The linear layers that get no adapter although they look like projections: by `has_own_product`, or as idle."""
+    """The linear layers that get no adapter although they look like projections: by `has_own_matmul`, or as idle."""
     idle = encoder_tower_paths(model)
     return {
         path: m
         for path, m in linear_layers(model).items()
-        if f"{path}.".startswith(idle) or has_own_product(m)
+        if f"{path}.".startswith(idle) or has_own_matmul(m)
     }
 
 

@@ -4,9 +4,10 @@ They are gated delta networks, Mamba's scans and short convolutions. Each has a 
 learned decay `A_log`, or both.
 """
 
+import inspect
 from collections.abc import Iterable
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def _convolves(module: nn.Module) -> bool:
@@ -43,3 +44,12 @@ def kernel_packages(mixers: Iterable[nn.Module]) -> tuple[str, ...]:
         if hasattr(mixer, "A_log"):
             needed.add("mamba-ssm" if is_mamba(mixer) else "flash-linear-attention")
     return tuple(sorted(needed))
+
+
+def example_starts(mixer: nn.Module, bounds: Tensor, owners: Tensor) -> dict[str, Tensor]:
+    """The arguments that tell this mixer's kernels where the examples of a row start.
+
+    `bounds` is (examples + 1,), and `owners`, (1, tokens), is each token's example. Both are int32.
+    """
+    starts, takes = {"cu_seq_lens_q": bounds, "seq_idx": owners}, inspect.signature(mixer.forward).parameters
+    return {key: value for key, value in starts.items() if key in takes or "kwargs" in takes}

@@ -7,11 +7,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from shardrun.trainer.backends.base import Backend
-from shardrun.trainer.batching.batcher import Batcher, Inputs
+from shardrun.trainer.batching.inputs import Inputs
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.examples import Group
-from shardrun.trainer.model.forward.base import Forward
+from shardrun.trainer.objectives.passes import Model, batcher_for
 from shardrun.trainer.objectives.reference import ReferenceTable
 
 
@@ -54,19 +53,24 @@ class Objective(ABC):
     """Whether the exponential of the loss is a perplexity."""
     pairs_up_groups: ClassVar[bool] = False
     """Whether `reference_groups` depends on which groups share a step, so that each step needs its own."""
+    dummy_examples: ClassVar[int] = 1
+    """The number of examples in the smallest group that `loss` accepts."""
 
-    def __init__(self, job: Job, forward: Forward, backend: Backend) -> None:
-        self.job, self.forward, self.backend = job, forward, backend
-        self.batcher = Batcher(forward, self.dummy_group(), backend.ranks, backend.in_lockstep)
-        self.options = job.objective.options
-        self.reference: ReferenceTable | None = None
-        """If it `needs_reference`, the engine sets this, filled, before the first `prepare`."""
-        self.teacher: Objective | None = None
-        """If the job names a teacher, the engine sets this to that model's own objective, for its forward pass."""
+    def __init__(
+        self, job: Job, policy: Model, reference: ReferenceTable | None = None, teacher: Model | None = None,
+        sample: Group | None = None,
+    ) -> None:  # fmt: skip
+        """`reference` must already hold every group that `prepare` will get. `sample` is any group of the data."""
+        self.job, self.options = job, job.objective.options
+        self.policy, self.reference, self.teacher = policy, reference, teacher
+        self.forward, self.backend = policy.forward, policy.backend
+        self.batcher = batcher_for(policy, self.dummy_examples)
+        if sample:
+            self.metric_names = self.metrics_for(job, sample)
 
     @classmethod
     def metrics_for(cls, job: Job, sample: Group) -> tuple[str, ...]:
-        """The `metric_names` under this job, given one of its groups. The engine sets them on the instance."""
+        """The `metric_names` under this job, given one of its groups."""
         return cls.metric_names
 
     @classmethod
@@ -97,9 +101,8 @@ class Objective(ABC):
         """What is reported for a step or a split, from its loss and metrics, which are summed and divided."""
         return dict(means)
 
-    def dummy_group(self) -> Group:
-        """A tiny group that `loss` accepts, with which a rank that has no work joins the collectives."""
-        return Group((self.forward.dummy_example(),))
+    def label_count(self, group: Group) -> int:
+        return sum(map(self.forward.label_count, group.examples))
 
     def for_evaluation(self) -> "Objective":
         """The objective whose loss an evaluation reports."""
@@ -112,7 +115,7 @@ class Objective(ABC):
         they are used, so `with_extras` and `sum_over` keep its work from growing with the step. It takes no
         gradients, but may run `backend.infer` on `batcher.micro_batches(groups, budget)` and use collectives.
         In an evaluation it gets a part of the split at a time. Dummy groups and the memory trial at the start
-        skip it, so `loss` must accept groups without `extras`.
+        skip it, so `loss` must accept the default `extras`.
         """
         return groups
 

@@ -10,12 +10,12 @@ from shardrun.trainer.objectives.pairwise import PairwiseObjective, Side
 
 
 class BradleyTerryObjective(PairwiseObjective):
-    """A reply's reward is the model's score, which its `Forward` gives in place of a log-probability."""
+    """A reply's reward is the model's score."""
 
     metric_names = PairwiseObjective.metric_names[:4]
 
     def reward(self, side: Side) -> Tensor:
-        return side.log_prob
+        return side.score
 
     def pair_loss(self, chosen: Side, rejected: Side) -> Tensor:
         return -logsigmoid(self.reward(chosen) - self.reward(rejected) - chosen.margin)

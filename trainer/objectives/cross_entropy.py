@@ -1,25 +1,25 @@
-"""Supervised fine-tuning: the mean of -log p(label) over all the labels of a step."""
+"""Supervised fine-tuning: the mean loss over all the labels of a step."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs
 from shardrun.trainer.data.examples import Group
 from shardrun.trainer.objectives.base import Loss, Objective, sum_by_group
 
 
 class CrossEntropyObjective(Objective):
-    """The token-level cross-entropy. Every label weighs the same, however long its example is."""
+    """The cross-entropy or, for regression, the squared error. Every label weighs the same in any example."""
 
     is_cross_entropy = True
 
     def divisor(self, group: Group) -> float:
-        return sum(map(self.forward.label_count, group.examples))
+        return self.label_count(group)
 
     def loss(self, model: Any, inputs: Inputs, groups: Sequence[Group]) -> Loss:
-        found = self.forward.cross_entropy(model, inputs)
+        found = self.forward.supervised_loss(model, inputs)
         return Loss(found.total, sum_by_group(found.per_example, groups), logits=found.logits)
 
 
@@ -27,7 +27,7 @@ class WeightedCrossEntropy(Objective):
     """The mean in which each label counts by its class's weight, as in torch's `cross_entropy(weight=...)`."""
 
     def __init__(self, plain: Objective, class_weights: np.ndarray) -> None:
-        super().__init__(plain.job, plain.forward, plain.backend)
+        super().__init__(plain.job, plain.policy)
         self._plain, self._class_weights = plain, class_weights
 
     def for_evaluation(self) -> Objective:

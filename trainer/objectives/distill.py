@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs
 from shardrun.trainer.data.examples import Group
 from shardrun.trainer.model.forward.causal import CausalForward
 from shardrun.trainer.model.forward.divergence import Distillation, Distilled
 from shardrun.trainer.objectives.base import Loss, Objective, sum_by_group
+from shardrun.trainer.objectives.passes import batcher_for
 
 
 class DistillObjective(Objective):
@@ -26,7 +27,7 @@ class DistillObjective(Objective):
     metric_names = ("divergence", "cross_entropy")
 
     def divisor(self, group: Group) -> float:
-        return sum(map(self.forward.label_count, group.examples))
+        return self.label_count(group)
 
     def loss(self, model: Any, inputs: Inputs, groups: Sequence[Group]) -> Loss:
         assert self.teacher and isinstance(self.forward, CausalForward)
@@ -44,7 +45,7 @@ class DistillObjective(Objective):
             # A sharded teacher's head is gathered only during its own pass.
             return distillation.run(student, teachers_forward.label_logits(teacher, its_inputs), training)
 
-        found = self.teacher.backend.infer(against_teacher, self.teacher.batcher.collate(groups).inputs)
+        found = self.teacher.backend.infer(against_teacher, batcher_for(self.teacher).collate(groups).inputs)
         per_example = found.per_label.new_zeros(sum(len(group.examples) for group in groups), 3)
         per_example.index_add_(0, student.owners, found.per_label)
         total, per_example = map(self.forward.context.summed, (found.total(student), per_example))

@@ -1,4 +1,4 @@
-"""Kahneman-Tversky optimization (Ethayarajh et al. 2024, arXiv:2402.01306), on replies that are judged one by one.
+"""Kahneman-Tversky optimization (Ethayarajh et al. 2024, arXiv:2402.01306), on unpaired replies, each good or bad.
 
 With r a reply's summed log-ratio to the reference model:
 
@@ -17,12 +17,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.examples import IGNORED, Example, Group
+from shardrun.trainer.data.examples import IGNORED, Example, Extras, Group
 from shardrun.trainer.objectives.base import Loss, Objective
 from shardrun.trainer.objectives.pairwise import PairwiseObjective, accuracy
-from shardrun.trainer.objectives.reference import example_key, summed_log_probs
+from shardrun.trainer.objectives.passes import summed_log_probs
+from shardrun.trainer.objectives.reference import example_key
 
 
 def _reply_start(example: Example) -> int:
@@ -34,10 +35,8 @@ def _mismatched(groups: Sequence[Group]) -> list[Group]:
     found = []
     for at, group in enumerate(groups):
         (own,), (other,) = group.examples, groups[at - 1].examples
-        prompt, reply = (
-            slice(_reply_start(own)),
-            slice(start := _reply_start(other), start + group.columns["room"]),
-        )
+        start = _reply_start(other)
+        prompt, reply = slice(_reply_start(own)), slice(start, start + group.columns["room"])
         ids = np.concatenate([own.input_ids[prompt], other.input_ids[reply]])
         labels = np.concatenate([own.labels[prompt], other.labels[reply]])
         found.append(Group((Example(ids, labels),), group.index))
@@ -63,27 +62,24 @@ class KtoObjective(Objective):
 
     def prepare(self, groups: Sequence[Group], budget: int) -> Sequence[Group]:
         pairs = _mismatched(groups)
-        policy = summed_log_probs(self.forward, self.batcher, self.backend.infer, pairs, budget)
+        policy = summed_log_probs(self.policy, pairs, budget)
         ratios = [policy[example_key(pair.examples[0])] - self.reference_of(pair)[0] for pair in pairs]
         baseline = max(sum(ratios) / len(ratios), 0.0)
-        return [replace(group, extras={"known": (*self.reference_of(group), baseline)}) for group in groups]
+        return [
+            replace(group, extras=Extras(self.reference_of(group), baseline=baseline)) for group in groups
+        ]
 
     def loss(self, model: Any, inputs: Inputs, groups: Sequence[Group]) -> Loss:
         log_probs, options = self.forward.log_probs(model, inputs).per_example(), self.options
-        reference, baseline, good = log_probs.new_tensor(
-            [
-                [*group.extras.get("known", (0.0, 0.0)), group.columns.get("desirable", True)]
-                for group in groups
-            ]
-        ).T
+        reference = log_probs.new_tensor([sum(group.extras.reference) for group in groups])
+        baseline = log_probs.new_tensor([group.extras.baseline for group in groups])
+        good = log_probs.new_tensor([group.columns.get("desirable", True) for group in groups])
         bad, sign, reward = 1 - good, 2 * good - 1, options["beta"] * (log_probs - reference)
         weights = good * options["desirable_weight"] + bad * options["undesirable_weight"]
         return Loss.of(
             weights * torch.sigmoid(sign * (options["beta"] * baseline - reward)),
             reward_accuracy=accuracy(sign * reward),
-            reward_margin=torch.zeros_like(
-                reward
-            ),  # It is a difference of two means, which `summarize` takes.
+            reward_margin=torch.zeros_like(reward),  # `summarize` takes it from two means.
             chosen_reward=good * reward,
             rejected_reward=bad * reward,
             chosen_log_prob=good * log_probs,

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs
 from shardrun.trainer.batching.lazy_groups import with_extras
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.examples import Group
-from shardrun.trainer.model.forward.base import LogProbs
+from shardrun.trainer.data.examples import Extras, Group
+from shardrun.trainer.model.forward.base import LabelValues
 from shardrun.trainer.objectives.base import Loss, Objective
 
 # A policy that equals its reference has margins of about 1e-5 from rounding alone, whose signs mean nothing.
@@ -33,10 +33,10 @@ def pairs_in(group: Group) -> list[tuple[int, int]]:
 class Side(NamedTuple):
     """One side of each pair of a micro-batch. Each field is (pairs,)."""
 
-    log_prob: Tensor
-    """The sum over the reply's tokens. From a reward model, its score."""
+    score: Tensor
+    """A reward model's score for the reply or, from a language model, the reply's `log_prob`."""
     length: Tensor
-    """The number of those tokens."""
+    """The number of the reply's tokens."""
     log_ratio: Tensor
     """`log_prob` less the reference model's."""
     cross_entropy: Tensor
@@ -45,8 +45,13 @@ class Side(NamedTuple):
     margin: Tensor
     """The row's `margin`, or 0."""
 
+    @property
+    def log_prob(self) -> Tensor:
+        """The log-probability that a language model gives the reply: the sum over its tokens."""
+        return self.score
 
-def _reply_sums(found: LogProbs, prompt_labels: list[int]) -> Tensor:
+
+def _reply_sums(found: LabelValues, prompt_labels: list[int]) -> Tensor:
     """Each example's sum, (examples,), without its first `prompt_labels`, which are those of its prompt."""
     if not any(prompt_labels):
         return found.per_example()
@@ -62,6 +67,7 @@ class PairwiseObjective(Objective):
         "reward_accuracy", "reward_margin", "chosen_reward", "rejected_reward", "chosen_log_prob",
         "rejected_log_prob",
     )  # fmt: skip
+    dummy_examples = 2
 
     @classmethod
     def compares_groups(cls, job: Job) -> bool:
@@ -75,9 +81,6 @@ class PairwiseObjective(Objective):
     def pair_loss(self, chosen: Side, rejected: Side) -> Tensor:
         """Each pair's loss: (pairs,)."""
 
-    def dummy_group(self) -> Group:
-        return Group((self.forward.dummy_example(),) * 2)
-
     def divisor(self, group: Group) -> float:
         return 1
 
@@ -86,32 +89,28 @@ class PairwiseObjective(Objective):
         return sum(counts) / max(len(counts), 1)
 
     def prepare(self, groups: Sequence[Group], budget: int) -> Sequence[Group]:
-        mean_labels = self.sum_over(groups, self._chosen_labels)[0] / len(groups) or 1.0
-        return with_extras(
-            groups, lambda group: {"mean_labels": mean_labels, "reference": self.reference_of(group)}
-        )
+        mean_labels = 1.0
+        if self.compares_groups(self.job):
+            mean_labels = self.sum_over(groups, self._chosen_labels)[0] / len(groups) or 1.0
+        return with_extras(groups, lambda group: Extras(self.reference_of(group), mean_labels))
 
     def loss(self, model: Any, inputs: Inputs, groups: Sequence[Group]) -> Loss:
-        found = self.forward.log_probs(model, inputs)
+        found = self.forward.outputs(model, inputs)
         # 1. Gather what is known of each example, and list the micro-batch's pairs.
-        prompt_labels, facts, pairs, shares = (
-            list[int](),
-            list[list[float]](),
-            list[list[int]](),
-            list[float](),
-        )
+        prompt_labels: list[int] = []
+        facts: list[list[float]] = []
+        pairs: list[list[int]] = []
+        shares: list[float] = []
         for number, group in enumerate(groups):
             own, size = pairs_in(group), len(group.examples)
             pairs += [[number, len(facts) + better, len(facts) + worse] for better, worse in own]
             shares += [1 / len(own) for _ in own]
             prompt_labels += group.columns.get("prompt_labels", [0] * size)
-            of_row = group.extras.get("mean_labels", 1.0), group.columns.get("margin", 0.0)
             for example, reference in zip(
-                group.examples, group.extras.get("reference") or [0.0] * size, strict=True
+                group.examples, group.extras.reference or [0.0] * size, strict=True
             ):
-                facts.append(
-                    [self.forward.label_count(example) - prompt_labels[len(facts)], reference, *of_row]
-                )
+                length = self.forward.label_count(example) - prompt_labels[len(facts)]
+                facts.append([length, reference, group.extras.mean_labels, group.columns.get("margin", 0.0)])
         lengths, references, mean_labels, margins = found.values.new_tensor(facts).T
         owners, better, worse = found.owners.new_tensor(pairs).reshape(-1, 3).T
 
@@ -126,6 +125,6 @@ class PairwiseObjective(Objective):
 
         rewards = self.reward(chosen), self.reward(rejected)
         margin = rewards[0] - rewards[1]
-        metrics = accuracy(margin), margin, *rewards, chosen.log_prob, rejected.log_prob
+        metrics = accuracy(margin), margin, *rewards, chosen.score, rejected.score
         named = {name: mean(values) for name, values in zip(self.metric_names, metrics, strict=False)}
         return Loss.of(mean(self.pair_loss(chosen, rejected)), found.logits, **named)

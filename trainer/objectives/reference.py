@@ -5,21 +5,18 @@ epochs, resumes and other runs find it whatever their order, hold-out or layout.
 runs that would compute the same values. Each file is named by its checksum.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from shardrun.trainer.batching.batcher import Batcher, Inputs
 from shardrun.trainer.checkpoint.base_model import fingerprint
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.data.examples import Example, Group
 from shardrun.trainer.distributed.ranks import Ranks
-from shardrun.trainer.model.forward.base import Forward
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.run.cache import cache_root, digest
 from shardrun.trainer.run.checksums import checksum
@@ -41,29 +38,6 @@ def example_key(example: Example) -> int:
     return (
         xxhash.xxh3_64_intdigest(np.concatenate([example.input_ids, example.labels], dtype="<i8").data) >> 1
     )
-
-
-def _sums(forward: Forward, model: Any, inputs: Inputs) -> list[float]:
-    return forward.log_probs(model, inputs).per_example().tolist()
-
-
-def summed_log_probs(
-    forward: Forward,
-    batcher: Batcher,
-    infer: Callable[..., list[float]],
-    groups: Sequence[Group],
-    budget: int,
-) -> dict[int, float]:
-    """Each example's summed log-probability by its `example_key`, on every rank. A collective, without gradients.
-
-    `infer` is the backend's.
-    """
-    mine: dict[int, float] = {}
-    for batch in batcher.micro_batches(groups, budget):
-        values = infer(partial(_sums, forward), batch.inputs)
-        keys = (example_key(example) for group in batch.groups for example in group.examples)
-        mine |= {} if batch.is_dummy else dict(zip(keys, values, strict=True))
-    return {key: value for part in batcher.ranks.all_gather(mine) for key, value in part.items()}
 
 
 def _cache_key(spec: ModelSpec, plan: Plan, ranks: Ranks, batching: object) -> list[Any]:

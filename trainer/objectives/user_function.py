@@ -8,17 +8,16 @@ result cannot depend on the plan.
 import inspect
 import traceback
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardrun.trainer.backends.base import Backend
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs
 from shardrun.trainer.batching.lazy_groups import with_extras
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.examples import IGNORED, Group
-from shardrun.trainer.model.forward.base import Forward
+from shardrun.trainer.data.examples import IGNORED, Extras, Group
 from shardrun.trainer.objectives.base import Loss, Objective
 from shardrun.trainer.run.events import STEP_FIELDS
 from shardrun.trainer.util.errors import UserError
@@ -53,7 +52,7 @@ class UserFunction:
         like = log_probs[0]
         offered = {
             "row": group.columns["row"],
-            "reference": like.new_tensor(group.extras.get("reference") or [0.0] * len(log_probs)),
+            "reference": like.new_tensor(group.extras.reference or [0.0] * len(log_probs)),
         }
         given = {name: value for name, value in offered.items() if name in self._parameters}
         try:
@@ -76,9 +75,9 @@ class UserFunction:
 class UserObjective(Objective):
     """The sum of the function's losses, over the step's groups or its labels as `objective.mean_over` says."""
 
-    def __init__(self, job: Job, forward: Forward, backend: Backend) -> None:
-        super().__init__(job, forward, backend)
-        self._function = UserFunction(job)
+    @cached_property
+    def _function(self) -> UserFunction:
+        return UserFunction(self.job)
 
     @classmethod
     def needs_reference(cls, job: Job) -> bool:
@@ -101,10 +100,10 @@ class UserObjective(Objective):
 
     def divisor(self, group: Group) -> float:
         by_labels = self.options["mean_over"] == "labels"
-        return sum(map(self.forward.label_count, group.examples)) if by_labels else 1
+        return self.label_count(group) if by_labels else 1
 
     def prepare(self, groups: Sequence[Group], budget: int) -> Sequence[Group]:
-        return with_extras(groups, lambda group: {"reference": self.reference_of(group)})
+        return with_extras(groups, lambda group: Extras(self.reference_of(group)))
 
     def loss(self, model: Any, inputs: Inputs, groups: Sequence[Group]) -> Loss:
         found = self.forward.log_probs(model, inputs)

@@ -1,14 +1,16 @@
 """The settings that need no search for what fits in memory, each chosen with a reason that the plan shows."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from shardrun.trainer.config.job import Attention, Job, Precision
-from shardrun.trainer.config.plan import FusedKernel, Layout
+from shardrun.trainer.config.plan import Layout
 from shardrun.trainer.config.traits import BACKENDS
 from shardrun.trainer.data.examples import DataFacts
 from shardrun.trainer.data.prepare.workers import MOST_WORKERS, default_workers
-from shardrun.trainer.model.forward.packable import TOO_LONG, padded_reason
+from shardrun.trainer.model.forward.packable import TOO_LONG
+from shardrun.trainer.model.forward.unpadding import FAMILIES
+from shardrun.trainer.model.kernels.table import KERNELS
 from shardrun.trainer.planning.device import Device, Host
 from shardrun.trainer.planning.memory.shape import ModelShape
 from shardrun.trainer.util.errors import UserError, install_command, missing_extra
@@ -88,16 +90,19 @@ def choose_tf32(job: Job, device: Device, precision: Precision) -> Choice[bool]:
     return Choice(True, "The matmuls that stay in fp32 run on tensor cores.")
 
 
-def choose_fast_path(job: Job, shape: ModelShape, longest: int) -> Choice[bool]:
-    """Whether the layers will run without padding. The ranks confirm it on the loaded model."""
+def choose_packing(job: Job, shape: ModelShape, longest: int, failed: Mapping[str, str]) -> Choice[bool]:
+    """Whether the layers will run without padding. `failed` has the checks that a loaded model has failed."""
     if not job.traits.causal:
-        unpads = shape.unpads and job.execution.attention != "eager"
+        if shape.unpads and job.execution.attention != "eager":
+            return Choice(True, "Only the attention sees padding.")
         return Choice(
-            unpads, "Only the attention sees padding." if unpads else "Examples are sorted by length."
+            False,
+            "Examples run padded and sorted by length. Padding is skipped with SDPA attention "
+            f"in these encoders: {', '.join(FAMILIES)}.",
         )
     too_long = (shape.longest_packable or longest) < longest
-    if objection := shape.packing_objection or (TOO_LONG if too_long else None):
-        return Choice(False, padded_reason(objection))
+    if obstacle := failed.get("packing") or shape.packing_obstacle or (TOO_LONG if too_long else None):
+        return Choice(False, f"Examples run padded and sorted by length, because {obstacle}.")
     return Choice(True, "Examples run packed, without padding.")
 
 
@@ -138,9 +143,18 @@ def _against_flash(
 
 
 def choose_attention(
-    job: Job, shape: ModelShape, device: Device, precision: Precision, packed: bool, flash_attn: bool
-) -> Choice[Attention]:
+    job: Job, shape: ModelShape, device: Device, precision: Precision, packed: bool, flash_attn: bool,
+    failed: Mapping[str, str],
+) -> Choice[Attention]:  # fmt: skip
     pinned, obstacle = job.execution.attention, _against_flash(shape, device, precision, packed, flash_attn)
+    if "packing" in failed:
+        fused = pinned != "eager" and shape.supports_sdpa and not shape.soft_capped_attention
+        return Choice("sdpa" if fused else "eager", "Padded examples use the model's own attention.")
+    if failure := failed.get("flash_attention"):
+        return Choice(
+            "eager" if shape.soft_capped_attention else "sdpa",
+            f"The flash kernel failed its check: {failure}.",
+        )
     if pinned == "flash" and obstacle:
         raise UserError(f"{obstacle}. Set execution.attention=auto.")
     if pinned == "sdpa" and not (shape.supports_sdpa or packed):
@@ -157,32 +171,36 @@ def choose_attention(
 
 
 def choose_kernels(
-    job: Job, shape: ModelShape, device: Device, chunked_loss: bool, liger: bool
-) -> Choice[tuple[FusedKernel, ...]]:
-    """The fused kernels to try. `liger` is whether liger-kernel is installed."""
+    job: Job, shape: ModelShape, device: Device, chunked_loss: bool, liger: bool, failed: Mapping[str, str]
+) -> Choice[tuple[str, ...]]:
+    """The fused kernels to use. `liger` is whether liger-kernel is installed."""
     if job.execution.kernels == "plain":
         return Choice((), PINNED)
-    # bitsandbytes' int8 product has a backward pass of its own.
-    own = [
+    names = [
         name
         for name in shape.fusable
-        if name == "experts" or (name == "lora" and job.model.quantization != "8bit")
+        if job.model.quantization in KERNELS[name].quantizations
+        and (chunked_loss or not KERNELS[name].cost.computes_loss)
     ]
-    ligers: list[FusedKernel] = [name for name in shape.fusable if name not in ("lora", "experts")]
-    ligers += ["cross_entropy"] if chunked_loss and shape.vocabulary else []
     lacking, warning = "", None
-    if ligers and device.kind != "cuda":
-        lacking = " Liger's kernels need an NVIDIA or AMD GPU."
-    elif ligers and job.execution.compile:
-        lacking = " torch.compile fuses the rest."
-    elif ligers and not liger:
-        if job.execution.kernels == "fused":
+    if any(KERNELS[name].needs_liger for name in names):
+        if device.kind != "cuda":
+            lacking = " Liger's kernels need an NVIDIA or AMD GPU."
+        elif job.execution.compile:
+            lacking = " torch.compile fuses the rest."
+        elif not liger and job.execution.kernels == "fused":
             raise missing_extra("liger-kernel", "liger", "execution.kernels=fused")
-        lacking = " liger-kernel is not installed."
-        warning = f"Liger's kernels would save time and memory. Run: {install_command('liger')}"
-    chosen = (*own, *([] if lacking else ligers))
+        elif not liger:
+            lacking = " liger-kernel is not installed."
+            warning = f"Liger's kernels would save time and memory. Run: {install_command('liger')}"
+    chosen = tuple(
+        name for name in names if name not in failed and not (lacking and KERNELS[name].needs_liger)
+    )
+    failures = "".join(
+        f"The {name} kernel failed its check: {failed[name]}. " for name in KERNELS if name in failed
+    )
     fused = f"Fused, and checked at each start: {', '.join(chosen)}." if chosen else "Nothing is fused."
-    return Choice(chosen, fused + lacking, warning)
+    return Choice(chosen, failures + fused + lacking, warning)
 
 
 def choose_share_prefix(job: Job, shape: ModelShape, facts: DataFacts | None, packed: bool) -> Choice[bool]:

@@ -27,19 +27,19 @@ def against_splitting(setup: Setup, longest: int) -> str | None:
     for shape, name in _models(setup):
         if shape.state_packages:
             return f"{name} carries state from token to token"
-        if not setup.packed or shape.packing_objection or (shape.longest_packable or longest) < longest:
+        if not setup.packed or shape.packing_obstacle or (shape.longest_packable or longest) < longest:
             return f"{name} runs on padded batches"
     return None
 
 
 def context_sizes(setup: Setup, longest: int) -> list[int]:
-    pinned, objection = setup.job.execution.context_parallel, against_splitting(setup, longest)
+    pinned, obstacle = setup.job.execution.context_parallel, against_splitting(setup, longest)
     heads = min(shape.heads for shape, _ in _models(setup))
     if pinned == "auto":
-        return [1] if objection else [size for size in _divisors(setup.layout.world_size) if size <= heads]
-    if pinned > 1 and objection:
+        return [1] if obstacle else [size for size in _divisors(setup.layout.world_size) if size <= heads]
+    if pinned > 1 and obstacle:
         raise UserError(
-            f"execution.context_parallel={pinned} cannot split the examples: {objection}. "
+            f"execution.context_parallel={pinned} cannot split the examples: {obstacle}. "
             "Set execution.context_parallel=auto."
         )
     if pinned > heads:
@@ -90,7 +90,7 @@ def activation_offloads(setup: Setup) -> list[bool]:
     return [execution.activation_offload]
 
 
-def selective_choices(setup: Setup, allowed: bool) -> list[bool]:
+def selective_choices(setup: Setup) -> list[bool]:
     execution = setup.job.execution
     possible = bool(setup.shape.fused_activations) and not execution.compile
     if execution.gradient_checkpointing == "selective":
@@ -103,7 +103,7 @@ def selective_choices(setup: Setup, allowed: bool) -> list[bool]:
     useful = execution.gradient_checkpointing == "auto" and not (
         setup.tile_tokens or setup.activation_offload
     )
-    return [False, True] if allowed and possible and useful else [False]
+    return [False, True] if possible and useful else [False]
 
 
 def layer_counts(setup: Setup) -> range:

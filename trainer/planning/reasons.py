@@ -45,8 +45,8 @@ def _context(search: Search, chosen: Candidate) -> str:
     if (ranks := setup.context_parallel) > 1:
         own = -(-longest // ranks)
         return f"{ranks} ranks share each micro-batch, so each holds {own:,} tokens of the longest example."
-    if setup.layout.world_size > 1 and (objection := against_splitting(setup, longest)):
-        return f"Examples cannot be split over ranks: {objection}."
+    if setup.layout.world_size > 1 and (obstacle := against_splitting(setup, longest)):
+        return f"Examples cannot be split over ranks: {obstacle}."
     return "Each rank runs whole examples."
 
 

@@ -55,7 +55,8 @@ class Search:
     capacity: int
     host_capacity: int
     flash: bool
-    may_be_selective: bool
+    selective: bool | None
+    """Whether a model that is already built has selective checkpointing. None leaves that to the search."""
     _states: dict[int, ModelStateBytes] = field(default_factory=dict)
 
     def whole_share(self, setup: Setup) -> int:
@@ -83,11 +84,13 @@ class Search:
         job = self.base.job
         evaluates = job.data.eval or job.data.test or job.data.eval_size
         generates = evaluates and (job.eval.hooks or job.traits.encoder_decoder)
-        return (self.time.lengths.longest + job.eval.max_new_tokens) * job.eval.num_beams * bool(generates)
+        return (self.time.lengths.longest + job.eval.max_new_tokens) * job.eval.num_beams if generates else 0
 
     def with_room_to_generate(self, candidate: Candidate) -> Candidate:
         """Sets `generation_tokens` to the most that fits, up to `_GENERATION_BATCHES` usual micro-batches."""
-        tokens = _GENERATION_BATCHES * saturating_tokens(candidate.setup) * bool(self._longest_generation)
+        if not self._longest_generation:
+            return candidate
+        tokens = _GENERATION_BATCHES * saturating_tokens(candidate.setup)
         while tokens > self._longest_generation and not self._fits(
             candidate._replace(generation_tokens=tokens)
         ):
@@ -126,22 +129,23 @@ class Search:
     def _fits(self, candidate: Candidate) -> bool:
         return has_room(self.memory(candidate))
 
-    def _setups(self, group: int, leanest: bool = False) -> Iterator[Setup]:
-        """Yields the setups with this shard group or, with `leanest`, only those that may need the least memory."""
+    def _setups(self, group: int, sparing: bool = False) -> Iterator[Setup]:
+        """Yields the setups with this shard group or, with `sparing`, only those that may need the least memory."""
         lengths = self.time.lengths
         for context in options.context_sizes(self.base, lengths.longest):
             split = replace(self.base, shard_group=group, context_parallel=context)
             tiles = options.tile_sizes(split, lengths)
-            tiles = tiles[:1] + tiles[1:][-1:] if leanest else tiles
+            tiles = tiles[:1] + tiles[1:][-1:] if sparing else tiles
             for tile, offload in product(tiles, options.activation_offloads(split)):
                 setup = replace(split, tile_tokens=tile, activation_offload=offload)
-                for selective in options.selective_choices(setup, self.may_be_selective):
+                choices = options.selective_choices(setup) if self.selective is None else [self.selective]
+                for selective in choices:
                     yield replace(setup, selective=True) if selective else setup
 
-    def _leanest(self, group: int) -> Candidate:
+    def _smallest(self, group: int) -> Candidate:
         candidates = (
             Candidate(setup, self._budgets(setup)[0], options.layer_counts(setup)[-1])
-            for setup in self._setups(group, leanest=True)
+            for setup in self._setups(group, sparing=True)
         )
         return min(candidates, key=lambda candidate: fullness(self.memory(candidate)))
 
@@ -178,10 +182,10 @@ class Search:
     def best(self) -> Candidate:
         """The fastest candidate that fits or, if none does, the one that comes closest."""
         groups = options.shard_groups(self.base)
-        if not self._fits(leanest := self._leanest(groups[0])):
-            return leanest
+        if not self._fits(smallest := self._smallest(groups[0])):
+            return smallest
         # The smaller a group, the more memory it needs.
-        count = bisect_left(groups, True, lo=1, key=lambda group: not self._fits(self._leanest(group)))
+        count = bisect_left(groups, True, lo=1, key=lambda group: not self._fits(self._smallest(group)))
         bounds = [
             (self._least_seconds(setup), setup) for group in groups[:count] for setup in self._setups(group)
         ]

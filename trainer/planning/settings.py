@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from shardrun.trainer.config.job import Job, Precision
-from shardrun.trainer.config.plan import FusedKernel, Layout
+from shardrun.trainer.config.plan import Layout
+from shardrun.trainer.model.kernels.table import KERNELS
 from shardrun.trainer.planning.device import Device
 from shardrun.trainer.planning.memory.shape import (
     Activations,
@@ -30,7 +31,7 @@ class Setup:
     fused_attention: bool
     chunked_loss: bool
     """Whether the loss is computed in chunks, without the full logits."""
-    fused_kernels: tuple[FusedKernel, ...] = ()
+    fused_kernels: tuple[str, ...] = ()
     selective: bool = False
     """Whether layers that are not checkpointed whole recompute their norms and gated activations."""
     state_kernels: bool = False
@@ -58,7 +59,13 @@ class Setup:
 
     @property
     def fuses_layers(self) -> bool:
-        return "rms_norm" in self.fused_kernels or "gated_activation" in self.fused_kernels
+        """Whether fused kernels replace all the norms and gated activations that they can."""
+        able = [name for name in self.shape.fusable if KERNELS[name].cost.saves_only_inputs]
+        return bool(able) and all(name in self.fused_kernels for name in able)
+
+    @property
+    def fuses_loss(self) -> bool:
+        return any(KERNELS[name].cost.computes_loss for name in self.fused_kernels)
 
     @property
     def element_bytes(self) -> int:

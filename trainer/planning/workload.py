@@ -1,17 +1,15 @@
-"""The entry point of planning, for the launcher and the ranks alike. Nothing here looks at the machine."""
+"""What the planner is given: the work, the machine, and what the checks of a built model have found."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardrun.trainer.batching.sampler import total_steps
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.config.plan import Layout, Links, Plan
+from shardrun.trainer.config.plan import Links, Plan
 from shardrun.trainer.data.examples import DataFacts
 from shardrun.trainer.planning.device import Device, Host, weakest
-from shardrun.trainer.planning.memory.saving import with_saving
 from shardrun.trainer.planning.memory.shape import ModelShape
-from shardrun.trainer.planning.planner import plan_device
+from shardrun.trainer.run.fallback import with_fallback
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,14 @@ class Workload:
     shape: ModelShape
     facts: DataFacts | None = None
     reasons: Mapping[str, str] = field(default_factory=dict)
-    """Why an `execution` key is pinned, for the keys that the user did not pin."""
+    """Reasons that replace the planner's own, such as why a key is pinned that the user did not pin."""
+    warnings: Sequence[str] = ()
+    """Warnings about the job, to be shown with its plan."""
+
+    def with_fallback(self) -> "Workload":
+        """The workload with the keys pinned that its run fell back to after a failure."""
+        job, reasons = with_fallback(self.job)
+        return replace(self, job=job, reasons={**self.reasons, **reasons})
 
     def pinned(self, values: Mapping[str, Any]) -> "Workload":
         """The workload with these `execution` keys set."""
@@ -51,26 +56,9 @@ class Node:
         return weakest(self.devices[:processes]).shared_by(processes)
 
 
-def plan_layout(work: Workload, node: Node, layout: Layout, checked: Plan | None = None) -> Plan:
-    """The fastest settings that fit this layout or, with `fits` false, those that need the least memory.
+@dataclass(frozen=True)
+class Findings:
+    """What the checks of a built model have found."""
 
-    `checked` is the plan as a run's startup checks left it. The new plan uses nothing that they turned off,
-    and keeps what the loaded model was built with.
-    """
-    options: dict[str, Any] = {"flash_attn": node.flash_attn, "liger": node.liger, "links": node.links}
-    options["state_packages"] = () if checked and not checked.state_kernels else node.state_packages
-    if checked:
-        options["chunked_loss"] = "chunked_loss" not in checked.failed_checks
-        options |= {"fast_path": checked.fast_path, "selective": checked.selective_checkpointing}
-        options["liger"] &= not set(checked.failed_checks) & {"rms_norm", "gated_activation", "cross_entropy"}
-        attention = "auto" if checked.attention == "flash" or not checked.fast_path else checked.attention
-        kernels = "plain" if checked.kernels == "plain" else "auto"
-        built_in = checked.model_dump(
-            include={"shard_group", "context_parallel", "tile_tokens", "activation_offload"}
-        )
-        work = work.pinned({"attention": attention, "kernels": kernels, **built_in})
-    job, facts, device = work.job, work.facts, node.device_for(layout.processes_per_node)
-    plan = plan_device(job, work.shape, device, layout, facts, node.host, **options)
-    plan = with_saving(plan, job, work.shape)
-    steps = total_steps(job, facts.examples_per_epoch) if facts else job.train.max_steps
-    return plan.model_copy(update={"total_steps": steps, "reasons": plan.reasons | dict(work.reasons)})
+    built_with: Plan
+    failed_checks: Mapping[str, str]

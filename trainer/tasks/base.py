@@ -26,7 +26,7 @@ class Task:
     """Set in the model's config before it is loaded."""
     check_model: Callable[[ModelSpec], None] | None = None
     """Raises `UserError` for a model that cannot do the task, where its class would not say so clearly."""
-    settle: Callable[[Job, ModelSpec], dict[str, Any]] | None = None
-    """Returns values, by dotted key, for those of `config.open_keys` that the job leaves to the data."""
+    resolve_keys: Callable[[Job, ModelSpec], dict[str, Any]] | None = None
+    """Decides the job's `auto` keys of `data` from its rows. Returns their values by dotted key."""
     by_rows: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The parts that stand in for these under an objective that reads other rows, by `ObjectiveTraits.rows`."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.labels.classes import written_label
@@ -19,8 +19,8 @@ from shardrun.trainer.data.row_encoder import ColumnFormat, EncodedRow, Piece, R
 from shardrun.trainer.evaluation.class_scores import MultiLabelMetric
 from shardrun.trainer.evaluation.metrics import Metric, Scored
 from shardrun.trainer.evaluation.predictor import Details
-from shardrun.trainer.model.forward.base import LogProbs
-from shardrun.trainer.model.forward.padded import without_labels
+from shardrun.trainer.model.forward.base import LabelValues
+from shardrun.trainer.model.forward.padded import model_keywords
 from shardrun.trainer.tasks import text_classification as single
 from shardrun.trainer.tasks.text_classification import LabelledText, with_text
 
@@ -126,13 +126,11 @@ class MultiLabelForward(single.ClassForward):
     def labels(self, examples: Sequence[Example]) -> torch.Tensor:
         return torch.from_numpy(np.stack([self._applies(example) for example in examples])).float()
 
-    def log_probs(self, model: Any, inputs: Inputs) -> LogProbs:
-        logits = model(**without_labels(inputs)).logits  # (examples, classes)
-        losses = functional.binary_cross_entropy_with_logits(
-            logits.float(), inputs["labels"], reduction="none"
-        )
-        owners = inputs["labelled"] // logits.shape[1]
-        return LogProbs(-losses.flatten(), owners, len(logits), logits.detach())
+    def log_probs(self, model: Any, inputs: Inputs) -> LabelValues:
+        logits = model(**model_keywords(inputs)).logits  # (examples, classes)
+        applies = inputs.labels.targets.view_as(logits)
+        losses = functional.binary_cross_entropy_with_logits(logits.float(), applies, reduction="none")
+        return LabelValues(-losses.flatten(), inputs.labels.owners, len(logits), logits.detach())
 
 
 class MultiLabelPredictor(single.ClassPredictor):

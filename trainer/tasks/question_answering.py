@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.data.labels.windows import Framed, frame, window_overlap
@@ -24,11 +24,11 @@ from shardrun.trainer.data.readers.rows import (
 from shardrun.trainer.data.row_encoder import ColumnFormat, Encoded, EncodedRow, Piece, Roles, RowEncoder
 from shardrun.trainer.evaluation.metrics import Metric, Scored, SquadMetric
 from shardrun.trainer.evaluation.predictor import Details, LogitsPredictor
-from shardrun.trainer.model.forward.base import LogProbs
+from shardrun.trainer.model.forward.base import LabelValues
 from shardrun.trainer.model.forward.padded import (
     EncoderForward,
     label_log_probs,
-    without_labels,
+    model_keywords,
 )
 from shardrun.trainer.model.skeleton import base_of
 from shardrun.trainer.tasks.base import Task
@@ -212,14 +212,16 @@ class SpanForward(EncoderForward):
     def labels(self, examples: Sequence[Example]) -> torch.Tensor:
         return torch.from_numpy(np.stack([example.labels for example in examples]))
 
-    def log_probs(self, model: Any, inputs: Inputs) -> LogProbs:
+    def log_probs(self, model: Any, inputs: Inputs) -> LabelValues:
         # PEFT's wrapper for this task would drop the token types.
-        output = base_of(model)(**without_labels(inputs))
+        output = base_of(model)(**model_keywords(inputs))
         logits = torch.stack([output.start_logits, output.end_logits], dim=1).float()  # (examples, 2, width)
         # Padding gets no share of the softmax, or the other examples in the batch would change the loss.
-        logits = logits.masked_fill(inputs["attention_mask"][:, None] == 0, -torch.inf)
-        ends = label_log_probs(logits, inputs)
-        return LogProbs(ends.values.view(-1, 2).mean(dim=1), ends.owners[::2], ends.examples, logits.detach())
+        logits = logits.masked_fill(inputs.token_counts[:, None] == 0, -torch.inf)
+        ends = label_log_probs(logits, inputs.labels)
+        return LabelValues(
+            ends.values.view(-1, 2).mean(dim=1), ends.owners[::2], ends.examples, logits.detach()
+        )
 
     def dummy_example(self) -> Example:
         return Example(self.dummy_tokens(), np.zeros(2, np.int64))

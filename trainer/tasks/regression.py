@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import Example
 from shardrun.trainer.data.field_paths import MAYBE_THOUSANDS
@@ -18,8 +18,8 @@ from shardrun.trainer.data.row_encoder import ColumnFormat, EncodedRow, Piece, R
 from shardrun.trainer.evaluation.class_scores import RegressionMetric
 from shardrun.trainer.evaluation.metrics import Metric, Scored
 from shardrun.trainer.evaluation.predictor import Details
-from shardrun.trainer.model.forward.base import LogProbs
-from shardrun.trainer.model.forward.padded import without_labels
+from shardrun.trainer.model.forward.base import LabelValues, SupervisedLoss
+from shardrun.trainer.model.forward.padded import model_keywords
 from shardrun.trainer.tasks import text_classification as single
 from shardrun.trainer.tasks.text_classification import LabelledText, one_label, with_text
 from shardrun.trainer.util.errors import UserError
@@ -75,7 +75,7 @@ class RegressionEncoder(single.ClassificationEncoder):
 
 
 class RegressionForward(single.ClassForward):
-    """Minus the squared error is a Gaussian's log-density, up to constants. So the loss is the mean squared error."""
+    """Predicts one number for each example. Its loss is the squared error."""
 
     def label_count(self, example: Example) -> int:
         return 1
@@ -83,12 +83,18 @@ class RegressionForward(single.ClassForward):
     def labels(self, examples: Sequence[Example]) -> torch.Tensor:
         return torch.from_numpy(np.array([_value(example) for example in examples]))
 
-    def log_probs(self, model: Any, inputs: Inputs) -> LogProbs:
-        logits = model(**without_labels(inputs)).logits  # (examples, 1)
-        errors = logits[:, 0].float() - inputs["labels"]
-        return LogProbs(
-            -errors.square(), torch.arange(len(errors), device=errors.device), len(errors), logits.detach()
-        )
+    def outputs(self, model: Any, inputs: Inputs) -> LabelValues:
+        logits = model(**model_keywords(inputs)).logits  # (examples, 1)
+        owners = torch.arange(len(logits), device=logits.device)
+        return LabelValues(logits[:, 0].float(), owners, len(logits), logits.detach())
+
+    def supervised_loss(self, model: Any, inputs: Inputs) -> SupervisedLoss:
+        predicted = self.outputs(model, inputs)
+        assert (
+            inputs.labels.padded is not None
+        )  # `targets` would lack a number that happens to equal `IGNORED`.
+        errors = (predicted.values - inputs.labels.padded).square()
+        return SupervisedLoss(errors.sum(), errors.detach(), predicted.logits)
 
 
 class NumberPredictor(single.ClassPredictor):

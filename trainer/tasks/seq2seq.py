@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.data.columns import Columns
 from shardrun.trainer.data.examples import IGNORED, Example
@@ -16,12 +16,11 @@ from shardrun.trainer.data.row_encoder import ColumnFormat, Encoded, EncodedRow,
 from shardrun.trainer.evaluation.metrics import Metric
 from shardrun.trainer.evaluation.predictor import TextGenerator
 from shardrun.trainer.evaluation.text_overlap import ROUGE_NAMES, Bleu, Rouge
-from shardrun.trainer.model.forward.base import LogProbs
+from shardrun.trainer.model.forward.base import LabelValues
 from shardrun.trainer.model.forward.padded import (
     PaddedForward,
-    label_inputs,
     label_log_probs,
-    without_labels,
+    model_keywords,
 )
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.tasks.base import Task
@@ -164,16 +163,16 @@ class Seq2SeqForward(PaddedForward):
 
     def collate(self, examples: Sequence[Example]) -> tuple[Inputs, int]:
         labels = self.padded([example.labels for example in examples], IGNORED)
-        inputs = self.model_inputs(examples) | label_inputs(labels)
-        return inputs, inputs["input_ids"].numel() + labels.numel()
+        inputs = self.padded_inputs(examples, labels)
+        return inputs, inputs.input_ids.numel() + labels.numel()
 
-    def log_probs(self, model: Any, inputs: Inputs) -> LogProbs:
-        labels = inputs["labels"]
+    def log_probs(self, model: Any, inputs: Inputs) -> LabelValues:
+        labels = inputs.labels.padded
         # Each family starts its decoder in its own way. Given labels, it would also compute a loss of its own.
         shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
         decoder = {"decoder_input_ids": shift(labels=labels)} if shift else {"labels": labels}
-        logits = model(**without_labels(inputs), **decoder, use_cache=False).logits
-        return label_log_probs(logits, inputs)
+        logits = model(**model_keywords(inputs), **decoder, use_cache=False).logits
+        return label_log_probs(logits, inputs.labels)
 
     def dummy_example(self) -> Example:
         return Example(self.dummy_tokens(), self.dummy_tokens())
@@ -196,7 +195,7 @@ def _check_model(spec: ModelSpec) -> None:
         )
 
 
-def _settle(job: Job, spec: ModelSpec) -> dict[str, Any]:
+def _resolve_keys(job: Job, spec: ModelSpec) -> dict[str, Any]:
     """A language that the job leaves open is the one that its column is named after, in every file."""
     tags = language_tags(spec.tokenizer.hf)
     roles = [role for role in ("source", "target") if tags and not getattr(job.data, f"{role}_language")]
@@ -225,5 +224,5 @@ TASK = Task(
     Seq2SeqForward,
     TargetGenerator,
     check_model=_check_model,
-    settle=_settle,
+    resolve_keys=_resolve_keys,
 )

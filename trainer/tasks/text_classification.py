@@ -230,7 +230,7 @@ class _LabelReader(ClassificationEncoder):
         return ColumnFormat("labelled text", self.roles(columns), _read_any_label)
 
 
-def _settle(job: Job, spec: ModelSpec) -> dict[str, Any]:
+def _resolve_keys(job: Job, spec: ModelSpec) -> dict[str, Any]:
     def decide(survey: Survey) -> dict[str, Any]:
         models_problem = _PROBLEM_TYPES.get(spec.config.problem_type)
         return {"data.problem": detect_problem(survey.labels, job.data.labels, models_problem)}
@@ -246,5 +246,5 @@ TASK = Task(
     ClassForward,
     ClassPredictor,
     {"problem_type": "single_label_classification"},
-    settle=_settle,
+    resolve_keys=_resolve_keys,
 )

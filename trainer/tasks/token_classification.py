@@ -220,7 +220,7 @@ class TagPredictor(LogitsPredictor):
         )
 
 
-def _settle(job: Job, spec: ModelSpec) -> dict[str, Any]:
+def _resolve_keys(job: Job, spec: ModelSpec) -> dict[str, Any]:
     def decide(survey: Survey) -> dict[str, Any]:
         has_spans = any(row_format.kind == _SPANS for row_format in survey.formats.values())
         return {"data.word_split": "punctuation"} if has_spans else {}
@@ -236,5 +236,5 @@ TASK = Task(
     TaggingEncoder,
     EncoderForward,
     TagPredictor,
-    settle=_settle,
+    resolve_keys=_resolve_keys,
 )

@@ -17,8 +17,8 @@ from shardrun.trainer.data.tokenizer import Tokenizer
 from shardrun.trainer.export.check import why_no_room
 from shardrun.trainer.model.loading.host import own_attention
 from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.resolving.spec import row_encoder
 from shardrun.trainer.run.ownership import print_note
-from shardrun.trainer.tasks import row_encoder
 from shardrun.trainer.util.errors import UserError
 
 _ROWS = 5

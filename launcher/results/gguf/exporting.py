@@ -23,10 +23,10 @@ from shardrun.trainer.data.tokenizer import Tokenizer
 from shardrun.trainer.export.model_card import model_card
 from shardrun.trainer.export.sharing import LINEAGE_FILE
 from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.resolving.spec import model_spec
 from shardrun.trainer.run.disk import free_bytes
 from shardrun.trainer.run.files import read_json, write_json, write_text
 from shardrun.trainer.run.ownership import print_note
-from shardrun.trainer.tasks import model_spec
 from shardrun.trainer.util.errors import UserError
 from shardrun.trainer.util.file_names import TRAINING_CONFIG
 from shardrun.trainer.util.units import format_size

@@ -9,7 +9,7 @@ from shardrun.launcher.importing.conversion import convert, write_job
 from shardrun.trainer.config.job import Lora
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.model.skeleton import build_skeleton
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.resolving.spec import model_spec
 from shardrun.trainer.util.errors import UserError
 
 AXOLOTL = "base_model: {}\ndatasets: [c/d]\nadapter: lora\n"

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from shardrun.launcher.cli import app
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.model.skeleton import build_skeleton
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.resolving.spec import model_spec
 from shardrun.trainer.util.errors import UserError
 
 AXOLOTL = "base_model: a/b\ndatasets: [{path: c/d}]\n"

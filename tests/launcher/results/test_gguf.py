@@ -10,7 +10,7 @@ from shardrun.launcher.results.gguf import exporting
 from shardrun.launcher.results.gguf.llama_cpp import FOLDER_VARIABLE
 from shardrun.launcher.results.gguf.modelfile import find_frame, modelfile
 from shardrun.launcher.results.gguf.server import running_server
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.resolving.spec import model_spec
 from support.commands import refusal, succeeds
 from support.preparing import assistant, chat, user
 from support.runs import launch, tiny_job

@@ -3,7 +3,7 @@
 from datetime import date
 
 from shardrun.launcher.results.gguf.cases import choose_cases
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.resolving.spec import model_spec
 from support.preparing import assistant, chat, prepared, user
 from support.tiny import CHAT_TEMPLATE, make_model, make_tokenizer, write_rows
 

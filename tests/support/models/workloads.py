@@ -38,7 +38,7 @@ def shape_of(size, lora):
     from transformers import AutoConfig
 
     from shardrun.trainer.planning.memory.measuring import measure_model
-    from shardrun.trainer.tasks import model_spec
+    from shardrun.trainer.resolving.spec import model_spec
 
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.for_model(**CONFIGS[size]).save_pretrained(folder)

@@ -4,12 +4,12 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM
 
-from shardrun.trainer.tasks import model_spec, prepare_job
+from shardrun.trainer.resolving.job import resolve
 
 
 def plain_training(job, steps, adapter=None, model=None):
     """Each step's loss and gradient norm, and the weights at the end. The rate is constant."""
-    split = prepare_job(job, model_spec(job))[1].train
+    split = resolve(job).data.train
     model = model or AutoModelForCausalLM.from_pretrained(job.model.name, attn_implementation="eager")
     model = PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

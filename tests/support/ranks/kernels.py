@@ -2,7 +2,7 @@
 
 import torch
 
-from shardrun.trainer.model.kernels import fused_modules, head, liger
+from shardrun.trainer.model.kernels import cross_entropy, gated_activation, head, rms_norm
 from shardrun.trainer.planning import choices
 
 
@@ -29,13 +29,13 @@ def no_compiler(*_):
 def stand_ins(wrong=False):
     """Torch's formulas in the place of Liger's kernels. With `wrong`, each has a fault of another kind."""
     plan_ligers_kernels()
-    liger.rms_norm = fused_modules.rms_norm
-    liger.gated_activation = fused_modules.gated_activation
-    liger.cross_entropy = head._cross_entropy
+    rms_norm.liger_kernel = rms_norm.rms_norm
+    gated_activation.liger_kernel = gated_activation.gated_activation
+    cross_entropy.liger_kernel = head._cross_entropy
     if wrong:
-        liger.rms_norm = lambda *arguments: Doubled.apply(fused_modules.rms_norm(*arguments))
-        liger.gated_activation = lambda gate, up, _: torch.relu(gate) * up
-        liger.cross_entropy = no_compiler
+        rms_norm.liger_kernel = lambda *arguments: Doubled.apply(rms_norm.rms_norm(*arguments))
+        gated_activation.liger_kernel = lambda gate, up, _: torch.relu(gate) * up
+        cross_entropy.liger_kernel = no_compiler
 
 
 def wrong_packed_gradients():

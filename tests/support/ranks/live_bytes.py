@@ -33,7 +33,7 @@ def record_activations(folder):
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
             result = accumulate(backend, function, inputs, *arguments, **keywords)
         record = {
-            "tokens": inputs["input_ids"].numel(),
+            "tokens": inputs.input_ids.numel(),
             "peak": _peak(profiler),
             "to_host": sum(offload.bytes_to_host for offload in offloads),
             "to_device": sum(offload.bytes_to_device for offload in offloads),

@@ -13,7 +13,8 @@ from shardrun.trainer.checkpoint.checkpointer import Checkpointer
 from shardrun.trainer.checkpoint.folder import saved_steps
 from shardrun.trainer.checkpoint.host_copy import HostCopy
 from shardrun.trainer.checkpoint.tensors import SavedTensors
-from shardrun.trainer.evaluation import generation, predictor
+from shardrun.trainer.evaluation import predictor
+from shardrun.trainer.generation import batches as generation
 from shardrun.trainer.model.loading.placement import Placement
 from support.runs import wait_for
 

@@ -7,10 +7,10 @@ import sys
 def _plant():
     if "shardrun.trainer.engine.rank" not in sys.modules:
         return
-    from shardrun.trainer.model.kernels.fused_lora import LoraProduct
+    from shardrun.trainer.model.kernels.fused_lora import LoraMatmul
 
-    right = LoraProduct.backward
-    LoraProduct.backward = staticmethod(lambda ctx, gradient: right(ctx, 2 * gradient))
+    right = LoraMatmul.backward
+    LoraMatmul.backward = staticmethod(lambda ctx, gradient: right(ctx, 2 * gradient))
 
 
 os.register_at_fork(after_in_child=_plant)

@@ -11,7 +11,8 @@ from shardrun.trainer.batching.batcher import Batcher
 from shardrun.trainer.batching.lazy_groups import with_extras
 from shardrun.trainer.batching.loader import StepLoader
 from shardrun.trainer.batching.sampler import Sampler
-from shardrun.trainer.tasks import model_spec, prepare_job
+from shardrun.trainer.data.examples import Extras
+from shardrun.trainer.resolving.job import resolve
 from support.loading import loaded
 from support.runs import tiny_job
 from support.tiny import write_rows
@@ -27,14 +28,14 @@ def step_of(tiny_llama, tmp_path_factory):
     rows = [{"input_ids": random.randint(400, size=length).tolist()} for length in lengths]
     data = write_rows(folder / "rows.jsonl", rows)
     job = tiny_job(tiny_llama, data, folder / "run", train__global_batch_size=EXAMPLES)
-    split, (objective, _) = prepare_job(job, model_spec(job))[1].train, loaded(job)
+    split, (objective, _) = resolve(job).data.train, loaded(job)
 
     def step(rank, world_size):
         ranks = SimpleNamespace(rank=rank, world_size=world_size, device=torch.device("cpu"))
         batcher = Batcher(objective.forward, objective.dummy_group(), ranks, in_lockstep=False)
         loader = StepLoader(job.train, split, Sampler(job, split), batcher, prefetch=False)
         batch = loader.load(1, BUDGET)
-        prepared = with_extras(batch.groups, lambda group: {"of": group.index})
+        prepared = with_extras(batch.groups, lambda group: Extras(baseline=group.index))
         return batch, loader.rebalance(batch, prepared, BUDGET)
 
     return step
@@ -45,7 +46,7 @@ def test_a_rank_of_1024_reads_only_its_pools_groups(step_of):
     own = [group for micro in batch.micro_batches for group in micro.groups]
     assert len(loaded_batch.groups.known) == POOL_RANKS * EXAMPLES // 1024
     assert len(batch.groups.known) == len(own) > 0
-    assert all(group.extras == {"of": group.index} for group in own)
+    assert all(group.extras == Extras(baseline=group.index) for group in own)
 
 
 def test_every_group_goes_to_one_rank_and_unequal_pools_get_equal_work(step_of):

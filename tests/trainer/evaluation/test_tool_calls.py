@@ -11,7 +11,8 @@ import pytest
 from shardrun.trainer.data.chat.call_format import MalformedCall, call_format, write_calls
 from shardrun.trainer.data.chat.template import ChatTemplate
 from shardrun.trainer.evaluation.hooks import Hooks
-from shardrun.trainer.tasks import load_task, model_spec
+from shardrun.trainer.resolving.spec import model_spec
+from shardrun.trainer.tasks import load_task
 from support.commands import refusal, succeeds
 from support.models.tool_templates import SPECIAL_TOKENS, TEMPLATES
 from support.preparing import assistant, chat, prepared, user

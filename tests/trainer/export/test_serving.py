@@ -17,7 +17,7 @@ from shardrun.trainer.export.exporter import Export
 from shardrun.trainer.export.serving import merge_notice, tool_parser, vllm_command
 from shardrun.trainer.model.adapters.new_tokens import tokens_to_train
 from shardrun.trainer.model.loading.host import load_on_host
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.resolving.spec import model_spec
 from support.commands import succeeds
 from support.models.tool_templates import SPECIAL_TOKENS, TEMPLATES
 from support.runs import final_weights, launch, tiny_job

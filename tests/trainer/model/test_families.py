@@ -10,7 +10,7 @@ from shardrun.trainer.model.forward.chunked import ChunkedForward
 from shardrun.trainer.model.forward.packed import PackedForward
 from shardrun.trainer.model.forward.separate_states import SeparateStates
 from shardrun.trainer.model.skeleton import build_skeleton
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.resolving.spec import model_spec
 from shardrun.trainer.util.errors import UserError
 from support import loading
 from support.models.families import FAMILIES, load_published, make_family

@@ -12,7 +12,7 @@ from shardrun.trainer.model.loading.host import load_on_host
 from shardrun.trainer.model.skeleton import build_skeleton
 from shardrun.trainer.planning.memory.measuring import measure_model
 from shardrun.trainer.planning.memory.shape import MicroBatchShape
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.resolving.spec import model_spec
 from shardrun.trainer.util.errors import UserError
 from support.commands import refusal, succeeds
 from support.oracles.reference import plain_training

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from shardrun.trainer.tasks import model_spec, prepare_job
+from shardrun.trainer.resolving.job import resolve
 from support import pairs
 from support.runs import curve, launch, tiny_job
 
@@ -32,7 +32,7 @@ def job_for(tiny_llama, chats):
 def expected(job_for, tiny_llama, tmp_path_factory):
     """From a plain loop: each step's loss, margin and gradient norm, and the mean margin of all rows afterwards."""
     job = job_for(tmp_path_factory.mktemp("reference"))
-    split = prepare_job(job, model_spec(job))[1].train
+    split = resolve(job).data.train
     model = AutoModelForCausalLM.from_pretrained(tiny_llama, attn_implementation="eager")
     optimizer = torch.optim.SGD(model.parameters(), RATE)
 

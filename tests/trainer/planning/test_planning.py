@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
 from shardrun.trainer.config.plan import Layout
 from shardrun.trainer.planning.device import Device, Host, cards
 from shardrun.trainer.planning.host import cpu_device
-from shardrun.trainer.planning.planner import plan_device
+from shardrun.trainer.planning.planner import plan_layout
+from shardrun.trainer.planning.workload import Findings, Node
 from shardrun.trainer.util.errors import UserError
 from support.models.workloads import facts_of, workload
 
@@ -18,10 +21,12 @@ def card(name):
     return cards()[name].device(name)
 
 
-def fit(size, device, *overrides, facts=None, backend="single", ranks=1, offload="none", **options):
+def fit(
+    size, device, *overrides, facts=None, backend="single", ranks=1, offload="none", findings=None, **options
+):
     work = workload(size, *overrides)
     layout = Layout(backend=backend, processes_per_node=ranks, offload=offload)
-    return plan_device(work.job, work.shape, device, layout, facts, HOST, **options)
+    return plan_layout(replace(work, facts=facts), Node([device], HOST, **options), layout, findings)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +169,10 @@ def test_a_shared_prefix_is_added_to_the_budget():
 
 
 def test_a_loss_without_chunks_pays_for_full_logits():
-    chunked, whole = (fit("8b", card("h200"), fast_path=False, chunked_loss=each) for each in (True, False))
+    failed = [{"packing": "it cannot"}, {"packing": "it cannot", "chunked_loss": "it cannot"}]
+    chunked, whole = (
+        fit("8b", card("h200"), findings=Findings(fit("8b", card("h200")), each)) for each in failed
+    )
     assert whole.attention == "sdpa"
     assert whole.memory.activations - chunked.memory.activations > 4096 * 128256 * 8
 

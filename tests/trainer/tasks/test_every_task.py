@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 from shardrun import launcher
 from shardrun.launcher.cli import app
-from shardrun.trainer.tasks import model_spec, prepare_job, score_names
+from shardrun.trainer.resolving.identity import score_names
+from shardrun.trainer.resolving.job import resolve
 from support.combinations import grid
 from support.runs import assert_same_curve, curve, launch, tiny_job
 from support.tiny import WORDS, make_model, make_tokenizer, write_rows
@@ -113,7 +114,7 @@ def test_every_layout_gives_one_curve_and_one_score(job_for, lora, backends):
         assert results(alone).keys() == {
             "loss",
             "examples",
-            *score_names(job, prepare_job(job, model_spec(job))[1]),
+            *score_names(job, resolve(job).data),
         }
 
 

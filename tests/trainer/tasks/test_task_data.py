@@ -8,7 +8,8 @@ import transformers
 from seqeval.metrics.sequence_labeling import get_entities
 
 from shardrun.trainer.data.examples import IGNORED
-from shardrun.trainer.tasks import load_task, model_spec, with_labels
+from shardrun.trainer.resolving.spec import model_spec, with_labels
+from shardrun.trainer.tasks import load_task
 from shardrun.trainer.util.errors import UserError
 from support.preparing import prepared, texts, trained_texts
 from support.tiny import EOS, make_model, write_rows
@@ -66,13 +67,13 @@ def test_a_padded_batch_has_the_model_s_own_loss_of_each_example_alone(prepare, 
         if name == "question-answering":
             given["start_positions"], given["end_positions"] = given.pop("labels").T
         expected.append(model(**given).loss.item() * count)
-    losses = forward.cross_entropy(model, forward.collate(examples)[0])
+    losses = forward.supervised_loss(model, forward.collate(examples)[0])
     assert losses.per_example.tolist() == pytest.approx(expected, rel=1e-4)
     assert losses.total.item() == pytest.approx(sum(expected), rel=1e-4)
     assert [forward.label_count(example) for example in examples] == data.train.label_counts.tolist()
     assert [forward.token_count(example) for example in examples] == data.train.lengths.tolist()
     (
-        losses.total + forward.cross_entropy(model, forward.collate([forward.dummy_example()])[0]).total
+        losses.total + forward.supervised_loss(model, forward.collate([forward.dummy_example()])[0]).total
     ).backward()
     assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.grad is not None)
 

@@ -15,7 +15,8 @@ from shardrun.trainer.config.model_files import ADAPTER_WEIGHTS
 from shardrun.trainer.model.adapters.continued import continued_config
 from shardrun.trainer.model.adapters.new_head import config_for_head, weights_for_head
 from shardrun.trainer.model.adapters.targets import ALL_LINEAR, check_names, named_targets, target_options
-from shardrun.trainer.model.kernels.fused_lora import FusedLinear, set_fused
+from shardrun.trainer.model.kernels.fused_lora import FusedLinear
+from shardrun.trainer.model.kernels.lora import set_fused
 from shardrun.trainer.model.moe.layout import listed_expert_paths, stacked_experts
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.util.errors import UserError

@@ -13,7 +13,7 @@ from shardrun.trainer.config.job_values import listed as listed_values
 from shardrun.trainer.config.patterns import is_name, matches
 from shardrun.trainer.model.moe import layout
 from shardrun.trainer.model.projections import (
-    has_own_product,
+    has_own_matmul,
     is_read_directly,
     left_alone,
     linear_layers,
@@ -113,7 +113,7 @@ def _spared(model: Any, named: list[str], adapted_layers: Callable[[], Collectio
         return set()
     spared = layers.keys() - adapted_layers()
     for path in sorted(spared):
-        if has_own_product(layers[path]) and any(is_name(name) and matches(path, name) for name in named):
+        if has_own_matmul(layers[path]) and any(is_name(name) and matches(path, name) for name in named):
             raise UserError(
                 f"lora.targets: {within_layer(path)} is a {type(layers[path]).__name__}, which is no plain matmul, "
                 "so an adapter does not fit it. Move it to lora.modules_to_save, or leave it out."

@@ -1,7 +1,7 @@
 """The interface by which objectives and predictors run a loaded model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from shardrun.trainer.batching.balancing import GroupCost, bucket_by_length
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.data.examples import IGNORED, Example, Group
 from shardrun.trainer.distributed.mesh import ContextGroup
 from shardrun.trainer.distributed.ranks import Ranks
-from shardrun.trainer.model.kernels.mixer_checks import check_mixers
+from shardrun.trainer.model.loading.placement import Placement
 from shardrun.trainer.model.spec import ModelSpec
 
 
-class LogProbs(NamedTuple):
-    """The log-probability that the model gives to each label of a micro-batch, with its gradient."""
+class LabelValues(NamedTuple):
+    """One number for each label of a micro-batch, such as its log-probability, with the gradient."""
 
     values: Tensor
     """(labels,) in fp32. One example's labels are consecutive and in order."""
@@ -32,13 +32,13 @@ class LogProbs(NamedTuple):
     """(examples, ...), detached, for the tasks that predict from them."""
 
     def per_example(self, values: Tensor | None = None) -> Tensor:
-        """Sums the log-probabilities, or any other (labels,) `values`, for each example: (examples,)."""
+        """Sums these values, or any other (labels,) `values`, for each example: (examples,)."""
         values = self.values if values is None else values
         return values.new_zeros(self.examples).index_add(0, self.owners, values)
 
 
-class CrossEntropy(NamedTuple):
-    """The cross-entropy of a micro-batch's labels, in fp32."""
+class SupervisedLoss(NamedTuple):
+    """The loss of a micro-batch's labels, in fp32: their cross-entropy or, for regression, their squared error."""
 
     total: Tensor
     """The sum over all labels. It alone carries the gradient."""
@@ -60,10 +60,12 @@ Trained = TypeVar("Trained", bound=HasTotal)
 
 
 class ModelRunner(Protocol):
-    """The part of `backends.base.Backend` that a `Forward` uses to check itself. The methods are explained there."""
+    """The part of `backends.base.Backend` that is used to build and check a model. The methods are explained there."""
 
     model: Any
     ranks: Ranks
+
+    def place(self, placement: Placement) -> None: ...
 
     @property
     def loss_scale(self) -> float: ...
@@ -93,37 +95,47 @@ class Forward(ABC):
         self.spec = spec
         self.pad_multiple = 8 if device.type == "cuda" else 1
         self.context = ContextGroup()
-        """The ranks that share each micro-batch. `log_probs` and `cross_entropy` give all of them its whole result."""
+        """The ranks that share each micro-batch. Each of them gets the result for the whole micro-batch."""
 
     @classmethod
     def for_model(
-        cls, spec: ModelSpec, runner: ModelRunner, plan: Plan, longest: int, trains: bool
-    ) -> tuple["Forward", Plan]:
-        """The fastest `Forward` that is right for the loaded model, and the plan as it will really run.
+        cls,
+        spec: ModelSpec,
+        runner: ModelRunner,
+        plan: Plan,
+        failed: Mapping[str, str],
+        longest: int,
+        trains: bool,
+    ) -> tuple["Forward", dict[str, str]]:
+        """Returns the fastest `Forward` that is right for the loaded model, and the checks that failed on the way.
 
-        `longest` is the length of the longest example. A collective.
+        `failed` has the checks that failed earlier, and `longest` is the longest example's length. A collective.
         """
-        return cls(spec, runner.ranks.device), check_mixers(runner.model, spec, plan, runner.ranks, trains)
+        return cls(spec, runner.ranks.device), {}
 
     @abstractmethod
     def collate(self, examples: Sequence[Example]) -> tuple[Inputs, int]:
         """One micro-batch's inputs on the CPU, and the number of tokens that the layers will run on."""
 
     @abstractmethod
-    def log_probs(self, model: Any, inputs: Inputs) -> LogProbs:
+    def log_probs(self, model: Any, inputs: Inputs) -> LabelValues:
         """Runs the model, and gives each label's log-probability."""
 
     @abstractmethod
     def dummy_example(self) -> Example:
         """A tiny valid example, with which a rank that has no work joins the collectives."""
 
-    def cross_entropy(self, model: Any, inputs: Inputs) -> CrossEntropy:
-        """Runs the model, and gives the negated sum of `log_probs`. A subclass may compute it in a faster way."""
-        found = self.log_probs(model, inputs)
-        return CrossEntropy(-found.values.sum(), -found.per_example().detach(), found.logits)
+    def outputs(self, model: Any, inputs: Inputs) -> LabelValues:
+        """Runs the model, and gives `log_probs` or, from a head that predicts a number, that number."""
+        return self.log_probs(model, inputs)
+
+    def supervised_loss(self, model: Any, inputs: Inputs) -> SupervisedLoss:
+        """Runs the model, and gives the negated sum of its `outputs`. A subclass may compute it in a faster way."""
+        found = self.outputs(model, inputs)
+        return SupervisedLoss(-found.values.sum(), -found.per_example().detach(), found.logits)
 
     def label_count(self, example: Example) -> int:
-        """How many values `log_probs` gives for the example."""
+        """How many values `outputs` gives for the example."""
         return int(np.count_nonzero(example.labels != IGNORED))
 
     def label_weights(self, example: Example, class_weights: np.ndarray) -> np.ndarray:

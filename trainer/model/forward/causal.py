@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from shardrun.trainer.batching.balancing import GroupCost
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs, Labels
 from shardrun.trainer.batching.prefixes import needed_tokens, no_prefixes, shared_prefixes
 from shardrun.trainer.data.examples import IGNORED, Example, Group
 from shardrun.trainer.model.config_values import setting
-from shardrun.trainer.model.forward.base import Forward, LogProbs
+from shardrun.trainer.model.forward.base import Forward, LabelValues
 from shardrun.trainer.model.forward.label_logits import LabelLogits
-from shardrun.trainer.model.forward.padded import label_inputs, label_log_probs
+from shardrun.trainer.model.forward.padded import label_log_probs
 from shardrun.trainer.model.forward.rope_lengths import own_frequencies, switch_length
 
 
@@ -69,23 +69,21 @@ class CausalForward(Forward):
         targets = [example.labels[1 : len(row) + 1] for example, row in zip(examples, rows, strict=True)]
         # Padding on the right needs no mask: a causal model never looks there.
         input_ids = self.padded(rows, 0)
-        inputs = {"input_ids": input_ids, "token_counts": self.padded([np.ones_like(row) for row in rows], 0)}
+        token_counts = self.padded([np.ones_like(row) for row in rows], 0)
+        labels, rope_lengths = Labels.of_padded(self.padded(targets, IGNORED)), None
         if switch := switch_length(self.spec.config):
-            inputs["rope_lengths"] = torch.tensor([[max(switch, len(each.input_ids))] for each in examples])
-        return inputs | label_inputs(self.padded(targets, IGNORED)), input_ids.numel()
+            rope_lengths = torch.tensor([[max(switch, len(each.input_ids))] for each in examples])
+        return Inputs(input_ids, token_counts, labels, rope_lengths=rope_lengths), input_ids.numel()
 
     def run_model(self, module: Any, inputs: Inputs, **arguments: Any) -> Any:
         """Calls the model, or its body, on the micro-batch's tokens."""
-        with own_frequencies(module, inputs.get("rope_lengths")):
-            return module(input_ids=inputs["input_ids"], use_cache=False, **arguments)
+        with own_frequencies(module, inputs.rope_lengths):
+            return module(input_ids=inputs.input_ids, use_cache=False, **arguments)
 
-    def log_probs(self, model: Any, inputs: Inputs) -> LogProbs:
-        return label_log_probs(self.run_model(model, inputs).logits, inputs)
+    def log_probs(self, model: Any, inputs: Inputs) -> LabelValues:
+        return label_log_probs(self.run_model(model, inputs).logits, inputs.labels)
 
     def label_logits(self, model: Any, inputs: Inputs) -> LabelLogits:
         """Runs the model, and gives what a loss over its whole distribution at each label needs."""
-        logits = self.run_model(model, inputs).logits
-        labels, labelled = inputs["labels"], inputs["labelled"]
-        return LabelLogits(
-            logits.flatten(0, 1)[labelled], labels.flatten()[labelled], labelled // labels.shape[1]
-        )
+        logits, labels = self.run_model(model, inputs).logits, inputs.labels
+        return LabelLogits(logits.flatten(0, 1)[labels.read_at], labels.targets, labels.owners)

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from shardrun.trainer.model.forward.label_logits import LabelLogits
-from shardrun.trainer.model.kernels.cpu_matmul import product
-from shardrun.trainer.model.kernels.head import LogitRule
+from shardrun.trainer.model.kernels.cpu_matmul import matmul
 from shardrun.trainer.model.kernels.head_chunks import divergence_chunk_labels
 
 
@@ -40,14 +39,9 @@ class Distilled(NamedTuple):
         return _WithGradients.apply(self.per_label[:, 0].sum(), self.gradients, *tensors)
 
 
-def _products(rows: Tensor, matrix: Tensor | None, bias: Tensor | None) -> Tensor:
-    products = rows.float() if matrix is None else product(rows.to(matrix.dtype), matrix.T).float()
-    return products if bias is None else products + bias
-
-
-def _ruled(products: Tensor, rule: LogitRule) -> Tensor:
-    logits = products if rule.scale == 1 else products * rule.scale
-    return torch.tanh(logits / rule.softcap) * rule.softcap if rule.softcap else logits
+def _raw_logits(rows: Tensor, matrix: Tensor | None, bias: Tensor | None) -> Tensor:
+    raw = rows.float() if matrix is None else matmul(rows.to(matrix.dtype), matrix.T).float()
+    return raw if bias is None else raw + bias
 
 
 class Distillation(NamedTuple):
@@ -81,7 +75,7 @@ class Distillation(NamedTuple):
         For each chunk of labels:
 
         1. Multiply both models' hidden states by their heads: (chunk, vocabulary) each.
-        2. Take the loss, and its gradient for the student's products.
+        2. Take the loss, and its gradient for the student's raw logits.
         3. Multiply that back through the student's head, into the gradients of its three tensors.
         """
         # Each model has packed the examples in its own order.
@@ -101,20 +95,20 @@ class Distillation(NamedTuple):
         for start in range(0, len(student.targets), size):
             part = slice(start, start + size)
             with torch.autocast(device, enabled=False):
-                taught = _products(teacher.hidden[in_teacher[part]], teachers_matrix, teacher.bias)
-                products = _products(student.hidden[part], matrix, student.bias).detach()
+                taught = _raw_logits(teacher.hidden[in_teacher[part]], teachers_matrix, teacher.bias)
+                raw = _raw_logits(student.hidden[part], matrix, student.bias).detach()
                 with torch.set_grad_enabled(training):
-                    logits = _ruled(products.requires_grad_(training), student.rule)
-                    losses = self._chunk(logits, _ruled(taught, teacher.rule), student.targets[part])
+                    logits = student.rule.apply(raw.requires_grad_(training))
+                    losses = self._chunk(logits, teacher.rule.apply(taught), student.targets[part])
                     total = losses[:, 0].sum()
                 found.append(losses.detach())
                 if not training:
                     continue
-                (gradient,) = torch.autograd.grad(total, products)
+                (gradient,) = torch.autograd.grad(total, raw)
                 if to_bias is not None:
                     to_bias += gradient.sum(dim=0)
                 if to_hidden is not None:
-                    to_hidden[part] = gradient if matrix is None else product(gradient.to(self.dtype), matrix)
+                    to_hidden[part] = gradient if matrix is None else matmul(gradient.to(self.dtype), matrix)
                 if to_weight is not None:
                     to_weight += gradient.to(self.dtype).T @ student.hidden[part].to(self.dtype)
         return Distilled(torch.cat(found), [to_hidden, to_weight, to_bias])

@@ -13,11 +13,13 @@ class LastMlpOnLabels:
     argument, as in generation, the layer runs as usual. The hooks keep this object alive.
     """
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self) -> None:
         self._positions: Tensor | None = None
         self._length = 0
+
+    def install(self, layer: nn.Module) -> None:
         mlp = getattr(layer, "mlp", None)
-        # A mixture's load is counted over all tokens.
+        # The load of an MoE's experts is counted over all tokens.
         if isinstance(mlp, nn.Module) and not hasattr(mlp, "experts"):
             layer.register_forward_pre_hook(self._note, with_kwargs=True)
             mlp.register_forward_pre_hook(self._select)

@@ -14,10 +14,6 @@ NOT_REPLACEABLE = "its attention cannot be replaced"
 TOO_LONG = "it attends in chunks, and an example is longer than one"
 
 
-def padded_reason(objection: str) -> str:
-    return f"Examples run padded and sorted by length, because {objection}."
-
-
 def has_adapted_head(model: Any) -> bool:
     """Whether the output head has an adapter, which the chunked head would skip."""
     return hasattr(model.get_output_embeddings(), "lora_A")
@@ -35,7 +31,7 @@ def longest_packable(config: Any) -> int | None:
     return min(filter(None, limits), default=None)
 
 
-def config_objection(model: Any, longest: int = 0) -> str | None:
+def packing_obstacle(model: Any, longest: int = 0) -> str | None:
     """Why the model must not run packed, for the reasons that two short examples cannot show."""
     if has_adapted_head(model):
         return "its output head has an adapter"
@@ -48,7 +44,7 @@ def config_objection(model: Any, longest: int = 0) -> str | None:
     return None
 
 
-def window_objection(config: Any, windows_seen: Sequence[int | None], longest: int) -> str | None:
+def window_failure(config: Any, windows_seen: Sequence[int | None], longest: int) -> str | None:
     """Some models apply a sliding window through the mask alone, which the packed attention is never given.
 
     `windows_seen` has the window that each attention layer was called with.

@@ -1,6 +1,5 @@
 """Checking the packed pass and the chunked head against a loaded model's own forward and backward passes."""
 
-import logging
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,19 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs
 from shardrun.trainer.batching.prefixes import SHORTEST_PREFIX
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.data.examples import IGNORED, Example
-from shardrun.trainer.model.forward.base import CrossEntropy, Forward, ModelRunner
-from shardrun.trainer.model.forward.packable import NOT_REPLACEABLE, window_objection
+from shardrun.trainer.model.forward.base import Forward, ModelRunner, SupervisedLoss
+from shardrun.trainer.model.forward.packable import NOT_REPLACEABLE, window_failure
 from shardrun.trainer.model.kernels.attention import PACKED
-from shardrun.trainer.model.kernels.checks import first_line, relative_error
+from shardrun.trainer.model.kernels.base import crash_report, relative_error
 from shardrun.trainer.model.recurrent import mixers_of
 from shardrun.trainer.model.skeleton import base_of
 from shardrun.trainer.model.towers import set_attention
-
-log = logging.getLogger(__name__)
 
 # The largest root mean square difference between the labels' losses, relative to their standard deviation.
 _TOLERANCE = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.1}
@@ -37,7 +34,7 @@ def _probe_examples(vocabulary: int) -> list[Example]:
     return [Example(first, first), Example(second, np.where(np.arange(len(second)) < 6, IGNORED, second))]
 
 
-def _loss_objection(packed: Tensor, own: Tensor, precision: str) -> str | None:
+def _loss_failure(packed: Tensor, own: Tensor, precision: str) -> str | None:
     difference = float((packed - own).square().mean().sqrt())
     if difference <= _TOLERANCE[precision] * float(own.std()) + 1e-5:
         return None
@@ -54,7 +51,7 @@ class _Gradients(NamedTuple):
     """The norm over all the trained parameters."""
 
 
-def _gradient_objection(packed: _Gradients, own: _Gradients, precision: str) -> str | None:
+def _gradient_failure(packed: _Gradients, own: _Gradients, precision: str) -> str | None:
     errors = relative_error(packed.by_token, own.by_token), abs(packed.norm - own.norm) / (own.norm or 1)
     # Gradients that overflow in the model's own pass are no fault of packing.
     if not math.isfinite(own.norm) or all(error <= _GRADIENT_TOLERANCE[precision] for error in errors):
@@ -81,70 +78,68 @@ class PackingCheck:
             return "bf16"
         return "fp16" if self.plan.precision == "fp32" and self.plan.tf32 else self.plan.precision
 
-    def _agreed(self, objection: str | None) -> str | None:
-        """The objection of the lowest rank that has one, on every rank. A collective."""
-        return self.runner.ranks.first_found(objection)
+    def _agreed(self, failure: str | None) -> str | None:
+        """The failure of the lowest rank that has one, on every rank. A collective."""
+        return self.runner.ranks.first_found(failure)
 
     def _attempt(self, forward: Forward, inputs: Inputs) -> Tensor | str:
-        """Each label's log-probability, or why the pass failed."""
+        """The model's output at each label, or why the pass failed."""
 
         def attempt(model: Any, inputs: Inputs) -> Tensor | str:
             # Caught inside the backend's forward pass, so that sharding sees that pass end normally.
             try:
-                return forward.log_probs(model, inputs).values.cpu()
+                return forward.outputs(model, inputs).values.cpu()
             except Exception as error:  # The model's code was not written for these inputs.
-                log.info("The forward pass failed its check", exc_info=True)
-                return f"it failed with {type(error).__name__}: {first_line(error)}"
+                return crash_report(error)
 
         return self.runner.infer(attempt, inputs)
 
     def _examples(self) -> list[Example]:
         return _probe_examples(self.padded.spec.config.get_text_config().vocab_size)
 
-    def head_objection(self, chunked: Forward) -> str | None:
+    def head_failure(self, chunked: Forward) -> str | None:
         """Why a padded model must not use the chunked head, or None. A collective."""
         found = self._attempt(chunked, chunked.collate(self._examples())[0])
-        own = self.runner.infer(self.padded.log_probs, self.padded.collate(self._examples())[0]).values.cpu()
-        return self._agreed(found if isinstance(found, str) else _loss_objection(found, own, self._precision))
+        own = self.runner.infer(self.padded.outputs, self.padded.collate(self._examples())[0]).values.cpu()
+        return self._agreed(found if isinstance(found, str) else _loss_failure(found, own, self._precision))
 
-    def _leak_objection(self, packed: Forward, found: Tensor) -> str | None:
+    def _leak_failure(self, packed: Forward, found: Tensor) -> str | None:
         """Reverses the first example, which must not change the second's result. That shows even a small leak."""
         first, second = self._examples()
         changed = Example(first.input_ids[::-1].copy(), first.labels[::-1].copy())
-        again, labels = (
-            self._attempt(packed, packed.collate([changed, second])[0]),
-            packed.label_count(second),
-        )
+        again = self._attempt(packed, packed.collate([changed, second])[0])
+        labels = packed.label_count(second)
         if isinstance(again, str):
             return again
         leak = float((again - found)[-labels:].square().mean().sqrt() / found.std())
         return "state passes from one example to the next" if leak > _TOLERANCE[self._precision] / 4 else None
 
-    def objection(self, packed: Forward, carries_state: bool) -> str | None:
+    def packing_failure(self, packed: Forward, carries_state: bool) -> str | None:
         """Why the model must not run packed, or None. A collective, which leaves the model's attention changed."""
         runner, model, config = self.runner, base_of(self.runner.model), self.padded.spec.config
-        own_inputs, packed_inputs = (
-            self.padded.collate(self._examples())[0],
-            packed.collate(self._examples())[0],
-        )
+        own_inputs, _ = self.padded.collate(self._examples())
+        packed_inputs, _ = packed.collate(self._examples())
+        assert packed_inputs.packing
+        windows: list[int | None] = []
+        watched = packed_inputs._replace(packing=packed_inputs.packing._replace(on_window=windows.append))
         set_attention(model, PACKED)
-        found, windows = self._attempt(packed, packed_inputs), packed_inputs["packing"].windows_seen
-        failure = found if isinstance(found, str) else window_objection(config, windows, self.longest)
-        if objection := self._agreed(failure or (None if windows or carries_state else NOT_REPLACEABLE)):
-            return objection
+        found = self._attempt(packed, watched)
+        failure = found if isinstance(found, str) else window_failure(config, windows, self.longest)
+        if failure := self._agreed(failure or (None if windows or carries_state else NOT_REPLACEABLE)):
+            return failure
         assert isinstance(found, Tensor)
-        if carries_state and (objection := self._agreed(self._leak_objection(packed, found))):
-            return objection
+        if carries_state and (failure := self._agreed(self._leak_failure(packed, found))):
+            return failure
         set_attention(model, self.own_attention)
-        own = runner.infer(self.padded.log_probs, own_inputs).values.cpu()
-        objection = self._agreed(_loss_objection(found, own, self._precision))
-        if objection or not self.trains:
-            return objection
-        tokens = own_inputs["input_ids"][own_inputs["token_counts"] > 0].unique()
+        own = runner.infer(self.padded.outputs, own_inputs).values.cpu()
+        failure = self._agreed(_loss_failure(found, own, self._precision))
+        if failure or not self.trains:
+            return failure
+        tokens = own_inputs.input_ids[own_inputs.token_counts > 0].unique()
         expected = self._gradients(self.padded, own_inputs, tokens)
         set_attention(model, PACKED)
         gradients = self._gradients(packed, packed_inputs, tokens)
-        return self._agreed(_gradient_objection(gradients, expected, self._precision))
+        return self._agreed(_gradient_failure(gradients, expected, self._precision))
 
     def _gradients(self, forward: Forward, inputs: Inputs, tokens: Tensor) -> _Gradients:
         """Takes a step at a learning rate of 0, without dropout. The optimizer state is reset before training."""
@@ -154,11 +149,11 @@ class PackingCheck:
             embedded.requires_grad_().register_hook(found.append)
             return embedded.clone()  # Some models scale it in place.
 
-        def as_in_training(model: Any, inputs: Inputs) -> CrossEntropy:
+        def as_in_training(model: Any, inputs: Inputs) -> SupervisedLoss:
             # Mamba calls other kernels in training mode. The switch of any dropout inside it stays off.
             for mixer in (mixers := mixers_of(model)):
                 mixer.training = True
-            loss = forward.cross_entropy(model, inputs)
+            loss = forward.supervised_loss(model, inputs)
             for mixer in mixers:
                 mixer.training = False
             return loss
@@ -169,7 +164,7 @@ class PackingCheck:
             runner.accumulate(as_in_training, inputs, 1.0, last=True, dropout=False)
         norm = runner.update(0.0)
         runner.set_loss_scale(scale)
-        ids, rows = inputs["input_ids"].flatten(), torch.stack(found).sum(0).flatten(0, -2).float().cpu()
+        ids, rows = inputs.input_ids.flatten(), torch.stack(found).sum(0).flatten(0, -2).float().cpu()
         by_token = ((tokens[:, None] == ids).float() @ rows).to(runner.ranks.device)
         # Each context group ran the examples once, where each rank of a padded pass does.
         return _Gradients(forward.context.summed(by_token).cpu(), norm * forward.context.size)

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from shardrun.trainer.batching.batcher import Inputs
-from shardrun.trainer.model.forward.base import CrossEntropy, Forward, LogProbs
+from shardrun.trainer.batching.inputs import Inputs
+from shardrun.trainer.model.forward.base import Forward, LabelValues, SupervisedLoss
 from shardrun.trainer.model.forward.causal import CausalForward
 from shardrun.trainer.model.forward.packed import PackedForward
 from shardrun.trainer.model.skeleton import base_of
@@ -20,7 +20,7 @@ def _scores(model: Any, hidden: Tensor) -> Tensor:
     return base_of(model).score(hidden)[:, 0].float()
 
 
-def _with_logits(found: LogProbs) -> LogProbs:
+def _with_logits(found: LabelValues) -> LabelValues:
     """Adds each example's score as its `logits`, (examples, 1)."""
     return found._replace(logits=found.per_example().detach()[:, None])
 
@@ -28,12 +28,10 @@ def _with_logits(found: LogProbs) -> LogProbs:
 class PaddedScoreForward(CausalForward):
     """Scores right-padded batches."""
 
-    def log_probs(self, model: Any, inputs: Inputs) -> LogProbs:
+    def outputs(self, model: Any, inputs: Inputs) -> LabelValues:
         hidden = self.run_model(base_of(model).base_model, inputs)[0]
-        labelled, (examples, width) = inputs["labelled"], inputs["labels"].shape
-        return _with_logits(
-            LogProbs(_scores(model, hidden.flatten(0, 1)[labelled]), labelled // width, examples)
-        )
+        scores = _scores(model, hidden.flatten(0, 1)[inputs.labels.read_at])
+        return _with_logits(LabelValues(scores, inputs.labels.owners, inputs.labels.examples))
 
 
 class PackedScoreForward(PackedForward):
@@ -41,8 +39,8 @@ class PackedScoreForward(PackedForward):
 
     padded_class = PaddedScoreForward
 
-    def log_probs(self, model: Any, inputs: Inputs) -> LogProbs:
+    def outputs(self, model: Any, inputs: Inputs) -> LabelValues:
         return _with_logits(self.of_whole_row(_scores(model, self.hidden_states(model, inputs)), inputs))
 
-    def cross_entropy(self, model: Any, inputs: Inputs) -> CrossEntropy:
-        return Forward.cross_entropy(self, model, inputs)
+    def supervised_loss(self, model: Any, inputs: Inputs) -> SupervisedLoss:
+        return Forward.supervised_loss(self, model, inputs)

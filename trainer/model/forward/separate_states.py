@@ -1,38 +1,31 @@
 """Keeps a hybrid model's recurrent state from passing between the examples of a packed row."""
 
-import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardrun.trainer.batching.packing import Packing
-from shardrun.trainer.model.recurrent import mixers_of
+from shardrun.trainer.model.recurrent import example_starts, mixers_of
 from shardrun.trainer.model.skeleton import layers_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def example_starts(mixer: nn.Module, bounds: Tensor, owners: Tensor) -> dict[str, Tensor]:
-    """The arguments that tell this mixer's kernels where the examples of a row start.
-
-    `bounds` is (examples + 1,), and `owners`, (1, tokens), is each token's example. Both are int32.
-    """
-    starts, takes = {"cu_seq_lens_q": bounds, "seq_idx": owners}, inspect.signature(mixer.forward).parameters
-    return {key: value for key, value in starts.items() if key in takes or "kwargs" in takes}
-
-
 class SeparateStates:
     """Hooks each mixer (see `model.recurrent`) so that it starts afresh at every example. There are two ways.
 
-    With `Packing.state_kernels`, the mixer is told where the examples start, as its GPU kernels take that.
-    Otherwise its input, (1, tokens, hidden_size), is laid out as a batch, (examples, longest, hidden_size), and its
-    output is packed again. A causal mixer never looks at the padding on the right, so that is exact for any of them.
+    With `Packing.state_kernels`, the mixer is told where the examples start, which its GPU kernels accept. Otherwise its
+    input, (1, tokens, hidden_size), is laid out as a batch, (examples, longest, hidden_size), and its output is packed
+    again. A causal mixer never looks at the padding on the right, so that is exact for any of them.
+
     Either way it is called once, as sharding needs. Without a `packing` argument the model runs as usual.
     """
 
-    def __init__(self, body: nn.Module) -> None:
+    def __init__(self) -> None:
         self._packing: Packing | None = None
+
+    def install(self, body: nn.Module) -> None:
         body.register_forward_pre_hook(self._note, with_kwargs=True)
         for layer in layers_of(body):
             layer.register_forward_pre_hook(self._note_again, with_kwargs=True)

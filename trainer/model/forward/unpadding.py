@@ -33,17 +33,6 @@ def can_unpad(model: Any) -> bool:
     return stock and not special and config.model_type in FAMILIES and config._attn_implementation == "sdpa"
 
 
-def unpadding_inputs(attention_mask: Tensor) -> dict[str, Tensor]:
-    """Keywords for the model's forward pass, which hands them on to its layers and their attention.
-
-    `is_real` is the (examples, width) mask as booleans, and `real_positions`, (tokens,), indexes its true
-    entries once flattened. A batch without padding needs neither.
-    """
-    if attention_mask.all():
-        return {}
-    return {"real_positions": attention_mask.flatten().nonzero()[:, 0], "is_real": attention_mask.bool()}
-
-
 def _as_row(batch: Tensor, keywords: dict[str, Any]) -> Tensor:
     """Drops the padding: from (examples, width, ...) to (1, tokens, ...)."""
     return batch.flatten(0, 1).index_select(0, keywords["real_positions"])[None]
@@ -86,8 +75,10 @@ def _leave(layer: nn.Module, args: Any, keywords: dict[str, Any], output: Tensor
 class _FirstTokens:
     """Narrows the last layer to each example's first token, as soon as its attention has run."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self) -> None:
         self._keywords: dict[str, Any] = {}
+
+    def install(self, layer: Any) -> None:
         layer.register_forward_pre_hook(self._note, with_kwargs=True)
         # DistilBERT adds the attention's residual outside that module.
         getattr(layer, "sa_layer_norm", layer.attention).register_forward_hook(self._narrow)
@@ -106,14 +97,15 @@ class _FirstTokens:
 
 
 def unpad(model: Any, first_tokens: bool) -> None:
-    """Hooks the model so that it reads `unpadding_inputs` in place of its attention mask.
+    """Hooks the model so that its layers skip the padding whenever it is given `real_positions` and `is_real`.
 
+    `is_real` is the (examples, width) mask as booleans, and `real_positions` indexes its true entries once flattened.
     With `first_tokens`, its head gets only the first position of each example.
     """
     layers = layers_of(model)
     layers[0].register_forward_pre_hook(_enter, with_kwargs=True)
     if first_tokens:
-        _FirstTokens(layers[-1])
+        _FirstTokens().install(layers[-1])
     else:
         layers[-1].register_forward_hook(_leave, with_kwargs=True)
     model.set_attn_implementation(_UNPADDED)

@@ -1,1 +1,1 @@
-"""Fused kernels. `table` lists them, and each passes its `checks` against an fp32 formula before it is used."""
+"""Fused kernels. `table` lists them, and each is checked against an fp32 formula before it is used."""

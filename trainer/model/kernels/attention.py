@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import dropout, pad, scaled_dot_product_attention
+from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface
 
 from shardrun.trainer.batching.packing import Packing, copy_rows
@@ -24,6 +25,9 @@ from shardrun.trainer.model.kernels.ulysses import attend_across_ranks
 PACKED = "shardrun_packed"
 FLASH_HEAD_SIZE = 256
 """The largest head that flash kernels take. Layers with larger ones attend piecewise."""
+# The first layer builds a row's masks and the others reuse them. They are filed under one of the row's tensors, so
+# that they are freed with the row.
+_masks = WeakTensorKeyDictionary()
 _SINK_CHANNELS = 8  # One is needed, and kernels want multiples of 8.
 
 
@@ -41,12 +45,13 @@ class AttentionOptions(NamedTuple):
 def _mask(
     packing: Packing, prefix: int, members: tuple[int, ...], window: int | None, like: Tensor
 ) -> Tensor:
-    """The additive mask of members that share a prefix, (queries, prefix + queries), cached in `packing`.
+    """The additive mask of members that share a prefix, (queries, prefix + queries).
 
     The queries are the members' own tokens. The keys are the prefix's tokens, then those same tokens.
     """
     key = (prefix, members, window, like.dtype)
-    if key not in packing.masks:
+    masks = _masks.setdefault(packing.varlen.cu_seqlens_q, {})
+    if key not in masks:
         position = torch.cat([torch.arange(prefix), *(torch.arange(prefix, prefix + n) for n in members)])
         owner = torch.repeat_interleave(torch.tensor([prefix, *members]))
         distance = position[prefix:, None] - position
@@ -54,8 +59,8 @@ def _mask(
         if window:
             allowed &= distance < window
         additive = torch.zeros(allowed.shape, dtype=like.dtype).masked_fill_(~allowed, -torch.inf)
-        packing.masks[key] = additive.to(like.device, non_blocking=True)
-    return packing.masks[key]
+        masks[key] = additive.to(like.device, non_blocking=True)
+    return masks[key]
 
 
 def _heads_first(q: Tensor, k: Tensor, v: Tensor, eager: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -271,7 +276,8 @@ def _packed_attention(
     options = AttentionOptions(
         scale, kwargs.get("dropout") or 0.0, *map(kwargs.get, ("sliding_window", "softcap", "s_aux"))
     )
-    packing.windows_seen.append(options.window)
+    if packing.on_window:
+        packing.on_window(options.window)
     # Rotary embeddings can leave queries and keys in fp32 while the values are in the compute dtype.
     q, k, v = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     if narrower := max(0, q.shape[-1] - v.shape[-1]):  # As in latent attention. Fused kernels take one size.

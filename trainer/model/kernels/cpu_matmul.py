@@ -1,4 +1,4 @@
-"""Large fp32 matrix products on a CPU, through whichever of torch's two libraries is faster there.
+"""Large fp32 matmuls on a CPU, through whichever of torch's two libraries is faster there.
 
 torch multiplies fp32 with Intel's MKL, which does not use AVX-512 on AMD's processors. oneDNN, which torch also
 ships, does, and is about twice as fast on them. Nothing here has a gradient: it is for autograd functions.
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-# oneDNN generates code for each new shape, which a smaller product would not earn back.
+# oneDNN generates code for each new shape, which a smaller matmul would not earn back.
 _FEWEST_MULTIPLICATIONS = 2**24
 
 
@@ -29,14 +29,14 @@ def prefers_onednn() -> bool:
 
 
 def uses_onednn(left: Tensor, right: Tensor) -> bool:
-    """Whether `product` takes these two to oneDNN."""
+    """Whether `matmul` takes these two to oneDNN."""
     in_fp32_on_cpu = left.is_cpu and left.dtype == right.dtype == torch.float32
     if not in_fp32_on_cpu or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
         return False
     return left.numel() * right.shape[1] >= _FEWEST_MULTIPLICATIONS and prefers_onednn()
 
 
-def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """`left @ right`, for (..., inputs) and (inputs, outputs). It may write into `out`; use what it returns."""
     if uses_onednn(left, right):
         # Its result is a view, which a model could not change in place once an autograd function has returned it.

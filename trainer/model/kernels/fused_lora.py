@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from shardrun.trainer.model.adapters.dora import base_matrix, row_norms
 from shardrun.trainer.model.adapters.frozen_sum import FrozenSum, compute_dtype, frozen_sum
-from shardrun.trainer.model.kernels.cpu_matmul import product, uses_onednn
+from shardrun.trainer.model.kernels.cpu_matmul import matmul, uses_onednn
 
 
 def frozen_matrix(weight: Tensor, quant_state: Any) -> Tensor:
@@ -29,7 +29,7 @@ def frozen_matrix(weight: Tensor, quant_state: Any) -> Tensor:
 def _summed(x: Tensor, matrix: Tensor, narrow: Tensor, up: Tensor) -> Tensor:
     """`x Wᵀ + narrow Bᵀ`, (..., outputs), in a tensor that is not a view, so that the model may change it in place."""
     if uses_onednn(x, matrix.T):  # This is in fp32, where the order loses nothing.
-        result = product(x, matrix.T)
+        result = matmul(x, matrix.T)
         result.view(-1, len(up)).addmm_(narrow, up.T)
         return result
     result = x.new_empty(*x.shape[:-1], len(up))
@@ -37,7 +37,7 @@ def _summed(x: Tensor, matrix: Tensor, narrow: Tensor, up: Tensor) -> Tensor:
     return result
 
 
-class LoraProduct(torch.autograd.Function):
+class LoraMatmul(torch.autograd.Function):
     """`x Wᵀ + bias + scale (dropout(x) Aᵀ) Bᵀ`, computed in the dtype of W, with gradients for x, A and B.
 
     x is (..., inputs), W is (outputs, inputs), `down` is A (rank, inputs), and `up` is B (outputs, rank). With
@@ -76,7 +76,7 @@ class LoraProduct(torch.autograd.Function):
         to_narrow = (gradient @ up.to(rows.dtype)).mul_(ctx.scale)
         to_x = None
         if ctx.needs_input_grad[0]:
-            to_x, down = product(gradient, frozen_matrix(weight, ctx.quant_state)), down.to(rows.dtype)
+            to_x, down = matmul(gradient, frozen_matrix(weight, ctx.quant_state)), down.to(rows.dtype)
             to_x = to_x.addmm_(to_narrow, down) if mask is None else to_x.addcmul_(to_narrow @ down, mask)
             to_x = to_x.view(ctx.shape)
         to_down = to_narrow.T @ (rows if mask is None else rows * mask)
@@ -89,13 +89,13 @@ def _has_known_forward(layer: nn.Module) -> bool:
 
 
 class FusedLinear(lora.Linear):
-    """PEFT's LoRA layer, which runs `LoraProduct` while `fused` is set.
+    """PEFT's LoRA layer, which runs `LoraMatmul` while `lora_fused` is set.
 
-    Trained biases, 8-bit weights, `Conv1D` and DoRA take separate steps, as does every layer without `fused`. In 16
+    Trained biases, 8-bit weights, `Conv1D` and DoRA take separate steps, as does every layer without `lora_fused`. In 16
     bits those steps also round the sum once. Several, merged or disabled adapters and other variants run PEFT's code.
     """
 
-    fused = True
+    lora_fused = True
 
     def __init__(self, base_layer: nn.Module, adapter_name: str, config: Any, **options: Any) -> None:
         config.fan_in_fan_out = is_transposed = isinstance(base_layer, Conv1D)
@@ -107,14 +107,14 @@ class FusedLinear(lora.Linear):
             return super().forward(x, *args, **kwargs)
         if self.use_dora.get(name):
             return self._dora(x, name)
-        if self.fused and self._can_fuse(name):
+        if self.lora_fused and self._can_fuse(name):
             dropout = getattr(self.lora_dropout[name], "p", 0.0) if self.training else 0.0
             down, up, state = (
                 self.lora_A[name].weight,
                 self.lora_B[name].weight,
                 getattr(base, "quant_state", None),
             )
-            return LoraProduct.apply(x, down, up, base.weight, state, base.bias, self.scaling[name], dropout)
+            return LoraMatmul.apply(x, down, up, base.weight, state, base.bias, self.scaling[name], dropout)
         if self.lora_variant or compute_dtype(x) == torch.float32:
             return super().forward(x, *args, **kwargs)
         added = self._adapted(self.lora_dropout[name](x), name)
@@ -156,10 +156,3 @@ class FusedLinear(lora.Linear):
         # The factor is near 1, where 16 bits would round its changes away.
         change = (self.lora_magnitude_vector[name].weight.flatten() / norms - 1).to(result.dtype)
         return self._rounded_once(result, adapted + change * (frozen + adapted), x)
-
-
-def set_fused(model: nn.Module, fused: bool) -> None:
-    """Makes the model's adapters run `LoraProduct`, or take separate steps."""
-    for module in model.modules():
-        if isinstance(module, FusedLinear):
-            module.fused = fused

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardrun.trainer.model.adapters.frozen_sum import compute_dtype
-from shardrun.trainer.model.kernels.cpu_matmul import product
+from shardrun.trainer.model.kernels.cpu_matmul import matmul
 from shardrun.trainer.model.kernels.head_chunks import loss_chunk_labels
 
 CrossEntropyKernel = Callable[[Tensor, Tensor, float | None, bool], Tensor]
@@ -32,6 +32,11 @@ class LogitRule(NamedTuple):
             scale * (getattr(text, "lm_head_multiplier", None) or 1.0),
             getattr(text, "final_logit_softcapping", None),
         )
+
+    def apply(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, softcap: float | None, training: bool) -> Tensor:
@@ -54,8 +59,8 @@ def _cross_entropy(logits: Tensor, targets: Tensor, softcap: float | None, train
     return (sums.log() - picked)[:, 0]
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor, fused: bool) -> None:
-    """`total += left @ right` for an fp32 total, accumulated inside the matrix product where the device can."""
+def _add_matmul(total: Tensor, left: Tensor, right: Tensor, fused: bool) -> None:
+    """`total += left @ right` for an fp32 total, accumulated inside the matmul where the device can."""
     if left.dtype == torch.float32:
         total.addmm_(left, right)
     elif fused and not total.is_cpu:
@@ -97,7 +102,7 @@ class _ChunkedHead(NamedTuple):
         for start in range(0, len(targets), size):
             part = slice(start, start + size)
             rows = hidden[part].to(dtype)
-            logits = product(rows, matrix.T, out=buffer[: len(rows)])
+            logits = matmul(rows, matrix.T, out=buffer[: len(rows)])
             logits = logits if kernel else logits.float()
             if bias is not None:
                 logits += bias
@@ -113,9 +118,9 @@ class _ChunkedHead(NamedTuple):
                 to_bias += logits.sum(dim=0, dtype=torch.float32)
             gradient = logits.to(dtype)
             if to_hidden is not None:
-                to_hidden[part] = product(gradient, matrix)
+                to_hidden[part] = matmul(gradient, matrix)
             if to_weight is not None:
-                _add_product(to_weight, gradient.T, rows, kernel is not None)
+                _add_matmul(to_weight, gradient.T, rows, kernel is not None)
         return losses, [to_hidden, to_weight, to_bias]
 
 

@@ -11,7 +11,6 @@ between two examples is large. It covers training mode too, in which Mamba calls
 
 import copy
 import inspect
-import logging
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,16 +23,13 @@ from torch import Tensor, nn
 
 from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.distributed.ranks import Ranks
-from shardrun.trainer.model.forward.separate_states import example_starts
-from shardrun.trainer.model.kernels.checks import first_line, relative_error
+from shardrun.trainer.model.kernels.base import crash_report, relative_error
 from shardrun.trainer.model.loading.placement import DTYPES
-from shardrun.trainer.model.recurrent import kernel_packages, mixers_of
+from shardrun.trainer.model.recurrent import example_starts, kernel_packages, mixers_of
 from shardrun.trainer.model.skeleton import base_of, empty_model
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.model.towers import body_of
 from shardrun.trainer.util.packages import STATE_KERNELS
-
-log = logging.getLogger(__name__)
 
 # Together they span several of the kernels' chunks, and the second starts in the middle of one.
 _LENGTHS = (101, 59)
@@ -125,8 +121,7 @@ class _MixerCheck:
             try:
                 found = self._run(False, self.dtype, training, packed)
             except Exception as error:  # The kernels are other packages' code, and this is their first use.
-                log.info("A recurrent layer's kernel failed its check", exc_info=True)
-                return f"it failed with {type(error).__name__}: {first_line(error)}"
+                return crash_report(error)
             rounded = self._run(True, self.dtype, training, packed)
             for name, expected in self._run(True, torch.float32, training, packed).items():
                 allowed = max(
@@ -145,26 +140,19 @@ def _takes_states_alone(mixer: nn.Module) -> bool:
     return type(mixer).__module__.startswith("transformers.") and len(needed) == 1
 
 
-def without_state_kernels(
-    plan: Plan, failure: str, what_runs: str = "take the examples side by side"
-) -> Plan:
-    reason = f"The recurrent layers {what_runs}, as their kernels failed a check: {failure}."
-    failed, reasons = plan.failed_checks | {"state": failure}, plan.reasons | {"state_kernels": reason}
-    return plan.model_copy(update={"state_kernels": False, "failed_checks": failed, "reasons": reasons})
-
-
-def check_mixers(model: Any, spec: ModelSpec, plan: Plan, ranks: Ranks, trains: bool) -> Plan:
-    """Takes the kernels out of the model's mixers if they fail, and returns the plan as it will run. A collective."""
+def check_mixers(model: Any, spec: ModelSpec, plan: Plan, ranks: Ranks, trains: bool) -> dict[str, str]:
+    """Returns the failed check, if any. A mixer whose kernels are wrong on single examples loses them. A collective."""
     mixers = mixers_of(body_of(base_of(model))) if mixers_of(model) else []
     installed = any(find_spec(STATE_KERNELS[package]) for package in kernel_packages(mixers))
     if not mixers or not any(ranks.all_gather(installed or plan.state_kernels)):
-        return plan
+        return {}
     samples = {type(mixer): mixer for mixer in mixers_of(body_of(empty_model(spec)))}
-    hidden_size = spec.config.get_text_config().hidden_size
+    hidden_size, dtype = spec.config.get_text_config().hidden_size, DTYPES[plan.precision]
+    failed: dict[str, str] = {}
     for kind, sample in samples.items():
         if not _takes_states_alone(sample):
             continue
-        plain_class, dtype = class_without_kernels(kind), DTYPES[plan.precision]
+        plain_class = class_without_kernels(kind)
         check = _MixerCheck(
             _with_random_weights(sample), plain_class, hidden_size, ranks.device, dtype, trains
         )
@@ -172,7 +160,7 @@ def check_mixers(model: Any, spec: ModelSpec, plan: Plan, ranks: Ranks, trains: 
             for mixer in mixers:
                 if type(mixer) is kind:
                     mixer.__class__ = plain_class
-            plan = without_state_kernels(plan, failure, "run in plain PyTorch, which is far slower")
-        elif plan.state_kernels and (failure := ranks.first_found(check.failure(packed=True))):
-            plan = without_state_kernels(plan, failure)
-    return plan
+            failed["state"] = f"{failure}, so those layers run in plain PyTorch, which is far slower"
+        elif plan.state_kernels and not failed and (failure := ranks.first_found(check.failure(packed=True))):
+            failed["state"] = failure
+    return failed

@@ -57,7 +57,7 @@ def attend_across_ranks(
 ) -> Tensor:
     """Runs `attend` on the whole row for this rank's heads, which it is told. A collective.
 
-    `q` and the result are (own tokens + 1, heads, head_size), and end with the filler of `sequence_shards`.
+    `q` and the result are (own tokens + 1, heads, head_size), and end with the filler of `sequence_shard`.
     """
     tokens, heads = context.shares(row_tokens), context.shares(q.shape[1])
     if not all(heads):

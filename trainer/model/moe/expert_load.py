@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardrun.trainer.batching.batcher import Inputs
+from shardrun.trainer.batching.inputs import Inputs
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.model.moe.experts import Experts
 
@@ -33,10 +33,9 @@ class ExpertLoad:
     def _add(self, layer: int, counts: Tensor, chosen: Tensor) -> None:
         if self._inputs is None:
             return
-        copies = self._inputs.get("token_counts", self._inputs.get("attention_mask"))
         start, self._routed[layer] = self._routed[layer], self._routed[layer] + len(chosen)
-        copies = None if copies is None else copies.flatten()[start : start + len(chosen)]
-        if copies is None or len(copies) != len(chosen):
+        copies = self._inputs.token_counts.flatten()[start : start + len(chosen)]
+        if len(copies) != len(chosen):
             copies = chosen.new_ones(len(chosen))
         counts.scatter_add_(0, chosen.flatten(), copies.reshape(-1, 1).expand_as(chosen).flatten())
 

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from shardrun.trainer.batching.packing import copy_rows
 from shardrun.trainer.model.adapters.frozen_sum import compute_dtype
-from shardrun.trainer.model.moe.grouped_matmul import ALIGNMENT, Groups, LowRank, StackProduct
+from shardrun.trainer.model.moe.grouped_matmul import ALIGNMENT, Groups, LowRank, StackMatmul
 from shardrun.trainer.model.moe.layout import experts_per_token, stacked_experts, stacks_of
 from shardrun.trainer.model.moe.quantized_stack import BLOCK, QuantizedStack
 
@@ -53,7 +53,7 @@ class Experts(nn.Module):
         self.deferred = getattr(original, "deferred", {})
         self.quantized: dict[str, QuantizedStack] = {}
         self.grouped = True
-        """Whether grouped products are used, where the device has them."""
+        """Whether grouped matmuls are used, where the device has them."""
         self.on_routing: Callable[[Tensor], None] | None = None
         """If set, it is called in each forward pass with each token's experts: (tokens, k)."""
 
@@ -73,13 +73,13 @@ class Experts(nn.Module):
         second = adapter.b.view(len(adapter.b), -1, self.count).permute(2, 1, 0)  # (experts, rank, outputs)
         if self._is_dense:  # PEFT takes these stacks' inputs for their outputs.
             first, second = second, first
-        # Zeros bring the rank up to what a grouped product needs. The copies also outlive any sharding.
+        # Zeros bring the rank up to what a grouped matmul needs. The copies also outlive any sharding.
         padding = (0, 0, 0, -first.shape[1] % (ALIGNMENT // rows.element_size()))
         first, second = (
             functional.pad(each.to(rows.dtype), padding).contiguous()
             for each in (first, second * adapter.scale)
         )
-        return StackProduct.apply(rows, first, None, groups, True), second
+        return StackMatmul.apply(rows, first, None, groups, True), second
 
     def _through(
         self, rows: Tensor, chosen: Tensor, copies: int, adapters: Mapping[str, StackAdapter]
@@ -91,7 +91,7 @@ class Experts(nn.Module):
         for name in self.stack_names:
             stack, bias = getattr(self, name), getattr(self, f"{name}_bias", None)
             low_rank = self._low_rank(rows, adapters[name], groups) if name in adapters else ()
-            result = StackProduct.apply(
+            result = StackMatmul.apply(
                 rows, stack, self.quantized.get(name), groups, not self._inputs_first, *low_rank
             )
             if bias is not None:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from shardrun.trainer.model.moe.quantized_stack import QuantizedStack
 
 ALIGNMENT = 16
-"""The bytes that a grouped product needs each matrix's address and strides to be a multiple of."""
+"""The bytes that a grouped matmul needs each matrix's address and strides to be a multiple of."""
 # Joining an adapter to its stack copies the stack, which pays only with about this many rows for each expert.
 _FEWEST_ROWS_TO_JOIN = 16
 _JOINED_AT_ONCE = 2**26
@@ -22,7 +22,7 @@ LowRank = tuple[Tensor, Tensor]
 
 
 @cache
-def _has_grouped_product(device: torch.device) -> bool:
+def _has_grouped_matmul(device: torch.device) -> bool:
     return device.type == "cpu" or (
         device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     )
@@ -38,7 +38,7 @@ def _is_aligned(tensor: Tensor) -> bool:
 class Groups:
     """Says which rows belong to which expert, and multiplies accordingly.
 
-    With `grouped`, a product is one call of torch's `grouped_mm` where the device and the shapes allow. Otherwise
+    With `grouped`, a matmul is one call of torch's `grouped_mm` where the device and the shapes allow. Otherwise
     it is a loop over the experts, which waits for the device once.
     """
 
@@ -46,16 +46,16 @@ class Groups:
         self.counts = counts
         """(experts,): each one's number of rows."""
         self._ends = counts.cumsum(0, dtype=torch.int32)
-        self._grouped = grouped and _has_grouped_product(counts.device)
+        self._grouped = grouped and _has_grouped_matmul(counts.device)
         self.joins = self._grouped and counts.device.type != "cpu"
-        """Whether `product_onto` avoids the loop over the experts, whose launches are slow on a GPU."""
+        """Whether `matmul_onto` avoids the loop over the experts, whose launches are slow on a GPU."""
 
     @cached_property
     def bounds(self) -> list[int]:
         """Where each expert's rows start, and where the last one's end."""
         return [0, *self._ends.tolist()]
 
-    def product(self, rows: Tensor, matrices: Tensor, first: int = 0) -> Tensor:
+    def matmul(self, rows: Tensor, matrices: Tensor, first: int = 0) -> Tensor:
         """(rows, inputs) times (experts, inputs, outputs) gives (rows, outputs), for the experts from `first` on."""
         last = first + len(matrices)
         if self._grouped and len(matrices) > 1 and _is_aligned(rows) and _is_aligned(matrices):
@@ -74,8 +74,8 @@ class Groups:
             if start < end:
                 yield expert - first, slice(start - offset, end - offset)
 
-    def product_onto(self, rows: Tensor, matrices: Tensor, low_rank: LowRank, first: int = 0) -> Tensor:
-        """`product`, plus that of an adapter's factors. In 16 bits the sum is rounded once: see `frozen_sum`.
+    def matmul_onto(self, rows: Tensor, matrices: Tensor, low_rank: LowRank, first: int = 0) -> Tensor:
+        """`matmul`, plus that of an adapter's factors. In 16 bits the sum is rounded once: see `frozen_sum`.
 
         A grouped matmul cannot accumulate onto a result. So either each expert's own matmul does, or the factors are
         joined to the rows and the matrices, which makes one matmul of both.
@@ -83,9 +83,9 @@ class Groups:
         narrow, second = low_rank
         last = first + len(matrices)
         if rows.dtype == torch.float32:
-            return self.product(rows, matrices, first).add_(self.product(narrow, second, first))
+            return self.matmul(rows, matrices, first).add_(self.matmul(narrow, second, first))
         if not self.joins or len(rows) < _FEWEST_ROWS_TO_JOIN * len(matrices):
-            result = self.product(narrow, second, first)
+            result = self.matmul(narrow, second, first)
             for expert, own in self._rows_by_expert(first, last):
                 result[own].addmm_(rows[own], matrices[expert])
             return result
@@ -93,10 +93,10 @@ class Groups:
         few = max(1, _JOINED_AT_ONCE // matrices[0].numel())
         for expert, own in self._rows_by_expert(first, last, few):
             joined = torch.cat([matrices[expert : expert + few].mT, second[expert : expert + few].mT], dim=2)
-            result[own] = self.product(torch.cat([rows[own], narrow[own]], dim=1), joined.mT, first + expert)
+            result[own] = self.matmul(torch.cat([rows[own], narrow[own]], dim=1), joined.mT, first + expert)
         return result
 
-    def outer_product(self, left: Tensor, right: Tensor) -> Tensor:
+    def outer_matmul(self, left: Tensor, right: Tensor) -> Tensor:
         """Each expert's `leftᵀ right` over its own rows: (rows, a) and (rows, b) give (experts, a, b)."""
         if self._grouped and _is_aligned(left) and _is_aligned(right):
             result = functional.grouped_mm(left.T, right, offs=self._ends)
@@ -114,9 +114,9 @@ def _times(
     def multiply(part: slice, matrices: Tensor, first: int) -> Tensor:
         matrices = matrices.mT if flip else matrices
         if low_rank is None:
-            return groups.product(rows[part], matrices, first)
+            return groups.matmul(rows[part], matrices, first)
         factors = low_rank[0][part], low_rank[1][first : first + len(matrices)]
-        return groups.product_onto(rows[part], matrices, factors, first)
+        return groups.matmul_onto(rows[part], matrices, factors, first)
 
     if quantized is None:
         return multiply(slice(None), stack.to(rows.dtype), 0)
@@ -127,7 +127,7 @@ def _times(
     return result
 
 
-class StackProduct(torch.autograd.Function):
+class StackMatmul(torch.autograd.Function):
     """(rows, inputs) times a stack gives (rows, outputs), in the rows' dtype.
 
     The stack is (experts, inputs, outputs) or, with `flip`, (experts, outputs, inputs). If it is `quantized`, it
@@ -154,8 +154,8 @@ class StackProduct(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             to_rows = _times(gradient, stack, quantized, groups, not flip)
         if ctx.needs_input_grad[1]:
-            to_stack = groups.outer_product(gradient, rows) if flip else groups.outer_product(rows, gradient)
+            to_stack = groups.outer_matmul(gradient, rows) if flip else groups.outer_matmul(rows, gradient)
         if narrow is None:
             return to_rows, to_stack, None, None, None, None, None
-        to_narrow, to_second = groups.product(gradient, second.mT), groups.outer_product(narrow, gradient)
+        to_narrow, to_second = groups.matmul(gradient, second.mT), groups.outer_matmul(narrow, gradient)
         return to_rows, to_stack, None, None, None, to_narrow, to_second

@@ -8,7 +8,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from shardrun.trainer.model.kernels.fused_modules import Recomputable
+from shardrun.trainer.model.kernels.fused_modules import Recomputable, swap_modules
+from shardrun.trainer.model.kernels.gated_activation import as_fused_mlp
+from shardrun.trainer.model.kernels.rms_norm import as_fused_norm
 from shardrun.trainer.model.skeleton import base_of, layers_of
 
 _SWITCHES = ("gradient_checkpointing", "activation_checkpointing")
@@ -17,13 +19,15 @@ _SWITCHES = ("gradient_checkpointing", "activation_checkpointing")
 class _SelectiveCheckpoint:
     """Keeps one layer from saving its norms' and gated activations' outputs for the backward pass.
 
-    Each `Recomputable` module reports its output with a function that computes it again. When a later matrix
-    product saves that output, a saved-tensor hook stores the function in its place.
+    Each `Recomputable` module reports its output with a function that computes it again. When a later matmul
+    saves that output, a saved-tensor hook stores the function in its place.
     """
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self) -> None:
         self._recomputers: WeakKeyDictionary[Any, tuple[Callable[[], Tensor], int]] = WeakKeyDictionary()
         self._hooks = ExitStack()
+
+    def install(self, layer: nn.Module) -> None:
         layer.register_forward_pre_hook(self._enter)
         layer.register_forward_hook(self._leave, always_call=True)
         for module in layer.modules():
@@ -51,21 +55,30 @@ class _SelectiveCheckpoint:
         self._recomputers.clear()
 
 
+def as_recomputable(module: nn.Module) -> Recomputable | None:
+    """A replacement for a norm or a gated MLP that computes it in plain PyTorch, if it has the usual formula."""
+    return as_fused_norm(module) or as_fused_mlp(module)
+
+
 def checkpoint_selectively(model: nn.Module) -> None:
-    """Makes each layer that is not checkpointed whole recompute the results of its `Recomputable` modules."""
+    """Makes each layer that is not checkpointed whole recompute its norms and gated activations."""
+    swap_modules(model, as_recomputable)
     for layer in layers_of(model):
-        _SelectiveCheckpoint(layer)
+        _SelectiveCheckpoint().install(layer)
 
 
 def checkpoint_layers(model: Any, count: int) -> int:
-    """Turns on activation checkpointing in the first `count` layers. Returns how many have it: 0 if unsupported."""
+    """Checkpoints the first `count` layers and no others. Returns how many have it, which is 0 if unsupported."""
     model = base_of(model)
-    if not count or not model.supports_gradient_checkpointing:
+    if not model.supports_gradient_checkpointing:
         return 0
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    # The reentrant kind would cut adapters off from their gradients when the embeddings are frozen.
-    enable({"use_reentrant": False})
-    model.disable_input_require_grads()
+    if count:
+        enable = (
+            getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        )
+        # The reentrant kind would cut adapters off from their gradients when the embeddings are frozen.
+        enable({"use_reentrant": False})
+        model.disable_input_require_grads()
     layers = layers_of(model)
     for layer in layers[count:]:
         for switch in _SWITCHES:

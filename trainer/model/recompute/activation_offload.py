@@ -45,12 +45,14 @@ class ActivationOffload:
     its input is the one to move.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._device, self._streams = device, torch.get_device_module(device)
         self._copying, self._hooks = self._streams.Stream(), ExitStack()
         self._recent: list[_Saved] = []
         self._leaving: _Saved | None = None
         self.bytes_to_host = self.bytes_to_device = 0
+
+    def install(self, model: nn.Module) -> None:
         layers = layers_of(model)
         for layer in layers:
             layer.register_forward_hook(torch.compiler.disable(self._offload))

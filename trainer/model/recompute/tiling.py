@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shardrun.trainer.model.kernels.fused_modules import FusedNorm
+from shardrun.trainer.model.kernels.rms_norm import FusedNorm
 from shardrun.trainer.model.skeleton import layers_of
 
 _MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "shared_mlp")
@@ -43,7 +43,7 @@ class InTiles:
             return results[0]
         if isinstance(results[0], Tensor):
             return torch.cat(results, dim=1)
-        # Some mixtures also return their router's scores, which only the auxiliary loss would read.
+        # Some MoE layers also return their router's scores, which only the auxiliary loss would read.
         return torch.cat([first for first, *_ in results], dim=1), *[None] * (len(results[0]) - 1)
 
 

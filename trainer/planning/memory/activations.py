@@ -55,7 +55,7 @@ def _head_bytes(setup: Setup, load: MicroBatchShape) -> float:
     if not setup.chunked_loss:
         # The logits, their log-softmax, and the gradients of both.
         return labels * shape.vocabulary * (setup.element_bytes + 12)
-    fused = "cross_entropy" in setup.fused_kernels
+    fused = setup.fuses_loss
     chunk = min(labels, loss_chunk_labels(shape.vocabulary, setup.device.kind, fused))
     hidden = labels * shape.hidden_size * (8 if setup.precision == "fp32" else 10)
     return (

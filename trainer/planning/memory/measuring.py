@@ -7,14 +7,15 @@ from typing import Any, get_args
 
 from torch import nn
 
-from shardrun.trainer.config.plan import FusedKernel
 from shardrun.trainer.model.config_values import setting
 from shardrun.trainer.model.description import adapted_weights, model_notes, model_warnings
-from shardrun.trainer.model.forward.packable import config_objection, has_adapted_head, longest_packable
+from shardrun.trainer.model.forward.packable import has_adapted_head, longest_packable, packing_obstacle
 from shardrun.trainer.model.forward.unpadding import can_unpad
-from shardrun.trainer.model.kernels.fused_modules import FusedMlp, FusedNorm, replacements
+from shardrun.trainer.model.kernels.fused_modules import replacements
+from shardrun.trainer.model.kernels.table import KERNELS
 from shardrun.trainer.model.moe.experts import Experts
 from shardrun.trainer.model.moe.layout import experts_per_token, stacked_experts, stacks_of
+from shardrun.trainer.model.recompute.activation_checkpointing import as_recomputable
 from shardrun.trainer.model.recompute.tiling import tileable
 from shardrun.trainer.model.recurrent import (
     chunk_length,
@@ -128,24 +129,19 @@ def measure_modules(model: Any, layers: Sequence[nn.Module], quantized_names: Co
     }
     variants = [(numerics, fused) for numerics in get_args(Numerics) for fused in (True, False)]
     causal = head is not None and not base.config.is_encoder_decoder
-    failure, objection = None, config_objection(base) if causal else None
+    failure, obstacle = None, packing_obstacle(base) if causal else None
     for module in base.modules():
         settings: Any = getattr(module, "config", None)
         if getattr(settings, "use_cache", False):
             settings.use_cache = False
-    swaps, fused_activations = list(replacements(base)), {}
-    present: dict[FusedKernel, bool] = {
-        "lora": any(getattr(m, "fused", False) and not m.lora_variant for m in base.modules()),
-        "rms_norm": any(isinstance(module, FusedNorm) for _, module in swaps),
-        "gated_activation": any(isinstance(module, FusedMlp) for _, module in swaps),
-        "experts": any(isinstance(module, Experts) for module in base.modules()),
-    }
+    fusable = tuple(name for name, kernel in KERNELS.items() if kernel.applies(base))
+    swaps, fused_activations = list(replacements(base, as_recomputable)), {}
     supports_sdpa = bool(getattr(base, "_supports_sdpa", False))
     try:
         tracer = Tracer(base, layers)
-        objection = objection or (tracer.packing_objection() if causal else None)
+        obstacle = obstacle or (tracer.packing_obstacle() if causal else None)
         # The packed attention is fused even where the model's own is not.
-        packed = causal and not objection and not supports_sdpa
+        packed = causal and not obstacle and not supports_sdpa
         activations = {variant: tracer.trace(*variant, packed) for variant in variants}
         for path, module in swaps:
             base.set_submodule(path, module)
@@ -165,14 +161,14 @@ def measure_modules(model: Any, layers: Sequence[nn.Module], quantized_names: Co
         active_parameters=active,
         activations=activations,
         fused_activations=fused_activations,
-        fusable=tuple(name for name, found in present.items() if found),
+        fusable=fusable,
         key_value_width=2 * key_value_heads * head_width,
         heads=heads,
         key_value_heads=key_value_heads,
         encoder_decoder=bool(base.config.is_encoder_decoder),
         max_positions=setting(config, "max_position_embeddings", "n_positions"),
         supports_sdpa=supports_sdpa,
-        packing_objection=objection,
+        packing_obstacle=obstacle,
         supports_checkpointing=bool(getattr(base, "supports_gradient_checkpointing", False)),
         attention_dropout=bool(setting(config, *dropouts)),
         soft_capped_attention=bool(setting(config, "attn_logit_softcapping")),

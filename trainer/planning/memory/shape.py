@@ -6,8 +6,6 @@ from itertools import accumulate
 from operator import add
 from typing import Literal
 
-from shardrun.trainer.config.plan import FusedKernel
-
 Numerics = Literal["fp32", "autocast", "half"]
 """`autocast` has fp32 trained weights and 16-bit products; `half` has 16-bit weights throughout."""
 
@@ -138,7 +136,7 @@ class ModelShape:
     """The activations for each `Numerics`, with fused attention (True) and without."""
     fused_activations: dict[tuple[Numerics, bool], Activations] = field(default_factory=dict)
     """The same with fused norms and gated activations. Empty if the model has neither."""
-    fusable: tuple[FusedKernel, ...] = ()
+    fusable: tuple[str, ...] = ()
     """The kernels that the model has modules for, apart from the loss's."""
     key_value_width: int = 0
     """Elements of one token's keys and values in one layer."""
@@ -161,7 +159,7 @@ class ModelShape:
     """The number of elements in the largest quantizable matrix of one expert."""
     largest_stack: int = 0
     """The same for that projection of all of a layer's experts."""
-    packing_objection: str | None = None
+    packing_obstacle: str | None = None
     """Why the model must run padded, whatever the lengths."""
     longest_packable: int | None = None
     """The length of the longest example that can run packed, if there is a limit."""

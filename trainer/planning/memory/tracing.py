@@ -319,7 +319,7 @@ class Tracer:
         finally:
             set_attention(self._model, own)
 
-    def packing_objection(self) -> str | None:
+    def packing_obstacle(self) -> str | None:
         """Why the model's code rules out the packed attention, or None."""
         with self._packed() as callers:
             try:

@@ -6,17 +6,17 @@ import socket
 import pytest
 
 from shardrun.trainer.data.prepare import bookmark, workers
+from shardrun.trainer.resolving.job import resolve
 from shardrun.trainer.run import cache
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.run.locks import take_lock
-from shardrun.trainer.tasks import model_spec, prepare_job
 from support.commands import contents, flip_bit, succeeds
 from support.runs import tiny_job
 from support.tiny import write_chats
 
 
 def prepare(job):
-    return prepare_job(job, model_spec(job))[1]
+    return resolve(job).data
 
 
 def stored(data):

@@ -10,9 +10,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 from transformers.models.falcon.modeling_falcon import FalconLinear
 
-from shardrun.trainer.model.projections import has_own_product
+from shardrun.trainer.model.projections import has_own_matmul
 from shardrun.trainer.model.skeleton import build_skeleton
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.resolving.spec import model_spec
 from support.commands import refusal, succeeds
 from support.runs import launch, tiny_job
 from support.tiny import make_model, make_tokenizer, write_rows
@@ -30,7 +30,7 @@ def adapted(run):
 def test_a_subclass_is_judged_by_what_it_computes():
     with torch.device("meta"):
         layers = [kind(300, 500) for kind in (nn.Linear, FalconLinear, Normalized)]
-    assert list(map(has_own_product, layers)) == [False, False, True]
+    assert list(map(has_own_matmul, layers)) == [False, False, True]
     assert layers[1].weight.shape == (500, 300)
 
 

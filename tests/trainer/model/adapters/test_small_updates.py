@@ -7,9 +7,10 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from shardrun.trainer.model.adapters.dora import start_magnitudes
-from shardrun.trainer.model.kernels.fused_lora import FusedLinear, set_fused
+from shardrun.trainer.model.kernels.fused_lora import FusedLinear
+from shardrun.trainer.model.kernels.lora import set_fused
 from shardrun.trainer.model.loading.quantization import quantized
-from shardrun.trainer.model.moe.grouped_matmul import Groups, StackProduct
+from shardrun.trainer.model.moe.grouped_matmul import Groups, StackMatmul
 from shardrun.trainer.model.moe.quantized_stack import QuantizedStack
 from support.runs import assert_same_curve, launch, tiny_job
 
@@ -86,8 +87,8 @@ def test_experts_keep_an_update_below_their_spacing(joins, quantization, monkeyp
     rows, narrow = torch.randn(ROWS, SIZE).bfloat16(), torch.randn(ROWS, 8).bfloat16()
     second = (5e-5 * torch.randn(5, 8, SIZE)).bfloat16()
     wanted = torch.einsum("tr,tro->to", narrow.float(), second.float().repeat_interleave(counts, dim=0))
-    before = StackProduct.apply(rows, stack, packing, groups, True).float()
-    after = StackProduct.apply(rows, stack, packing, groups, True, narrow, second)
+    before = StackMatmul.apply(rows, stack, packing, groups, True).float()
+    after = StackMatmul.apply(rows, stack, packing, groups, True, narrow, second)
     assert (after - before).norm() < 0.005 * before.norm()
     assert kept(after - before, wanted) == pytest.approx(1, abs=0.1)
 

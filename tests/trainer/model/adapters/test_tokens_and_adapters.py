@@ -8,7 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardrun.trainer.model.skeleton import build_skeleton
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.resolving.spec import model_spec
 from shardrun.trainer.util.errors import UserError
 from support.runs import assert_same_curve, curve, final_weights, launch, tiny_job
 from support.tiny import make_model, make_tokenizer, write_rows

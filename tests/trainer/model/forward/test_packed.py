@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from transformers import AutoModelForCausalLM
 
+from shardrun.trainer.batching.inputs import to_device
 from shardrun.trainer.batching.packing import Packing, PrefixNode
 from shardrun.trainer.data.examples import IGNORED
 from shardrun.trainer.model.kernels import attention, head
@@ -160,8 +161,8 @@ def flash_by_hand(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_
 
 
 def attention_case(device, dtype, window):
-    packing = Packing([PrefixNode(20, (3, 5, 30)), PrefixNode(0, (6,)), PrefixNode(9, (80, 1))], "sdpa")
-    packing.device = torch.device(device)
+    packing = Packing.of([PrefixNode(20, (3, 5, 30)), PrefixNode(0, (6,)), PrefixNode(9, (80, 1))], "sdpa")
+    packing = to_device(packing, torch.device(device))
     tensors = [torch.randn(154, heads, 64, device=device, dtype=dtype) for heads in (4, 2, 2)]
     return packing, *tensors, attention.AttentionOptions(0.1, 0.0, window, None)
 

@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from shardrun.trainer.data.examples import Example
-from shardrun.trainer.evaluation.generation import GenerationRequest, generate
 from shardrun.trainer.evaluation.runner import Runner
+from shardrun.trainer.generation.batches import GenerationRequest
 from shardrun.trainer.model.forward.packing_check import PackingCheck
 from support import loading
 from support.preferences import PLAIN_SGD, judged, supervised, token_rows
@@ -34,7 +34,7 @@ def make(folder, kind):
 @pytest.mark.parametrize("kind", MODELS)
 def test_an_examples_loss_depends_on_no_other_example(kind, packed, chats, tmp_path, monkeypatch):
     if not packed:
-        monkeypatch.setattr(PackingCheck, "objection", lambda *_, **__: "a test says so")
+        monkeypatch.setattr(PackingCheck, "packing_failure", lambda *_, **__: "a test says so")
     folder = make(tmp_path / "model", kind)
     job = tiny_job(folder, chats, tmp_path / "run", lora=False, execution__share_prefix=True)
     objective, plan = loading.loaded(job)
@@ -58,11 +58,12 @@ def test_a_generated_text_depends_on_no_other_prompt(chats, tmp_path):
     requests = [GenerationRequest(tokens[:length]) for length in (90, 70, 30, 28, 10)]
 
     def runner():
-        return Runner(loading.loaded(job)[0], 1000, pytest.fail)
+        objective, plan = loading.loaded(job.updated({"execution.micro_batch_tokens": 1000}))
+        return Runner(objective, plan, pytest.fail)
 
     used = runner()
-    alone = [generate(runner(), job.eval, [request])[0] for request in requests]
-    assert [generate(used, job.eval, requests), generate(used, job.eval, requests[2:4])] == [
+    alone = [runner().generate(job.eval, [request])[0] for request in requests]
+    assert [used.generate(job.eval, requests), used.generate(job.eval, requests[2:4])] == [
         alone,
         alone[2:4],
     ]

@@ -17,11 +17,11 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from shardrun.trainer.batching.packing import Packing, PrefixNode
 from shardrun.trainer.model.kernels import attention, head
-from shardrun.trainer.model.kernels.checks import relative_error
+from shardrun.trainer.model.kernels.base import relative_error
 from shardrun.trainer.model.kernels.fused_lora import FusedLinear
 from shardrun.trainer.model.kernels.fused_modules import replacements
 from shardrun.trainer.model.loading.quantization import quantized
-from shardrun.trainer.model.recompute.activation_checkpointing import checkpoint_selectively
+from shardrun.trainer.model.recompute.activation_checkpointing import as_recomputable, checkpoint_selectively
 from shardrun.trainer.run.folder import RunFolder
 from support.ranks import kernels
 from support.runs import assert_same_curve, failure, launch, tiny_job
@@ -70,7 +70,7 @@ def test_the_fused_lora_function_gives_pefts_loss_and_gradients(tmp_path, four_b
     layers = [module for module in models[1].modules() if isinstance(module, FusedLinear)]
     for layer in layers if four_bit else ():
         layer.base_layer = quantized(layer.base_layer, "4bit", torch.float32)
-    assert "LoraProduct" in layers[0](torch.ones(1, layers[0].in_features)).grad_fn.name()
+    assert "LoraMatmul" in layers[0](torch.ones(1, layers[0].in_features)).grad_fn.name()
     expected, found = map(loss_and_gradients, models)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
 
@@ -88,7 +88,7 @@ def test_qlora_with_dropout_has_one_curve_fused_and_plain(job_for, plain, tmp_pa
 def test_modules_with_the_usual_formula_are_swapped_and_keep_their_names(tmp_path, architecture, swapped):
     model = AutoModelForCausalLM.from_pretrained(make_model(tmp_path, architecture))
     expected, names = loss_and_gradients(model), list(model.state_dict())
-    swaps = list(replacements(model))
+    swaps = list(replacements(model, as_recomputable))
     for path, module in swaps:
         model.set_submodule(path, module)
     assert (len(swaps), list(model.state_dict())) == (swapped, names)
@@ -104,7 +104,7 @@ def test_a_module_with_the_usual_parts_and_another_formula_stays(tiny_llama):
 
     other = copy.copy(mlp)
     other.__class__ = Clamped
-    assert [path for path, _ in replacements(torch.nn.Sequential(mlp, other))] == ["0"]
+    assert [path for path, _ in replacements(torch.nn.Sequential(mlp, other), as_recomputable)] == ["0"]
 
 
 def test_ligers_own_kernels_pass_their_checks_and_train_the_plain_curve(chats, tmp_path):
@@ -123,8 +123,8 @@ def test_ligers_own_kernels_pass_their_checks_and_train_the_plain_curve(chats, t
         text=True,
     )
     assert result.returncode == 0, result.stderr[-3000:]
-    for objections in json.loads(result.stdout.splitlines()[0]).values():
-        assert objections == dict.fromkeys(objections) != {}
+    for failures in json.loads(result.stdout.splitlines()[0]).values():
+        assert failures == dict.fromkeys(failures) != {}
     for job in jobs.values():
         run = RunFolder.of(job)
         assert run.read_plan().fused_kernels[-3:] == LIGERS
@@ -162,7 +162,7 @@ def test_swapped_modules_and_selective_checkpointing_keep_the_curve(job_for, pla
 def test_selective_checkpointing_frees_the_results_of_norms_and_gates(tiny_llama):
     def results_alive(selective):
         model, results = AutoModelForCausalLM.from_pretrained(tiny_llama).train(), []
-        for path, module in list(replacements(model)):
+        for path, module in list(replacements(model, as_recomputable)):
             model.set_submodule(path, module)
         if selective:
             checkpoint_selectively(model)
@@ -215,7 +215,7 @@ class AtomicAdds(TorchDispatchMode):
 def test_a_shared_prefixs_gradients_are_summed_in_fp32(attend, monkeypatch):
     monkeypatch.setattr(attention, "_bundles", lambda prefix, members: [(member,) for member in members])
     packing, options = (
-        Packing([PrefixNode(8, (1,) * 1024)], "eager"),
+        Packing.of([PrefixNode(8, (1,) * 1024)], "eager"),
         attention.AttentionOptions(1.0, 0.0, None, None),
     )
     gradients = []
@@ -228,9 +228,9 @@ def test_a_shared_prefixs_gradients_are_summed_in_fp32(attend, monkeypatch):
 
 
 @pytest.mark.skipif(
-    torch.__version__ < "2.13", reason="older torch has this product for CUDA, but not for `meta`"
+    torch.__version__ < "2.13", reason="older torch has this matmul for CUDA, but not for `meta`"
 )
-def test_torch_takes_the_product_that_sums_the_heads_gradient_in_place():
+def test_torch_takes_the_matmul_that_sums_the_heads_gradient_in_place():
     total, left, right = torch.empty(5, 3, device="meta"), *torch.empty(2, 5, 5, device="meta").bfloat16()
-    head._add_product(total, left, right[:, :3], fused=True)
+    head._add_matmul(total, left, right[:, :3], fused=True)
     assert total.dtype == torch.float32

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from shardrun.trainer.model.loading.host import load_on_host
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.resolving.spec import model_spec
 from shardrun.trainer.util.errors import UserError
 from support import loading
 from support.commands import succeeds

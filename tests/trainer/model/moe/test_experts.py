@@ -13,7 +13,7 @@ from shardrun.trainer.model.loading.quantization import round_trip
 from shardrun.trainer.model.moe import quantized_stack
 from shardrun.trainer.model.moe.experts import Experts, replaceable_experts
 from shardrun.trainer.model.skeleton import build_skeleton
-from shardrun.trainer.tasks import model_spec
+from shardrun.trainer.resolving.spec import model_spec
 from shardrun.trainer.util.errors import UserError
 from support import loading
 from support.models.families import load_published

@@ -4,7 +4,8 @@ import pytest
 
 from shardrun.launcher.hardware import load_hardware
 from shardrun.trainer.config.plan import Layout
-from shardrun.trainer.planning.workload import Node, plan_layout
+from shardrun.trainer.planning.planner import plan_layout
+from shardrun.trainer.planning.workload import Node
 from support.models.workloads import workload
 
 GIB = 2**30

@@ -4,15 +4,16 @@ from shardrun.trainer.checkpoint.base_model import fingerprint
 from shardrun.trainer.checkpoint.run_identity import CODE, RunIdentity
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import fetch_weights, text_files
-from shardrun.trainer.data.examples import PreparedData
+from shardrun.trainer.data.examples import PreparedData, read_group
 from shardrun.trainer.data.row_encoder import ENCODER_VERSION
 from shardrun.trainer.distributed.ranks import Ranks
 from shardrun.trainer.evaluation.timing import is_best_from_own_hook
 from shardrun.trainer.export.sharing import public_name
 from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.objectives import objective_class
+from shardrun.trainer.resolving.second_model import SecondModel
 from shardrun.trainer.run.cache import digest, remembered_checksum
-from shardrun.trainer.tasks import score_names
-from shardrun.trainer.tasks.second_model import SecondModel
+from shardrun.trainer.tasks import load_task
 from shardrun.trainer.util.user_code import code_checksums
 
 
@@ -37,6 +38,15 @@ def tokenizer_checksums(spec: ModelSpec) -> dict[str, str]:
     if spec.settings.chat_template not in (None, "chatml"):
         found["model.chat_template"] = digest(spec.tokenizer.hf.chat_template)
     return found
+
+
+def score_names(job: Job, data: PreparedData) -> list[str]:
+    """The scores that an evaluation gives besides the loss and the hooks'. It tries a user's objective on a row."""
+    objective, own = objective_class(job), load_task(job).predictor.score_names
+    return [
+        *objective.metrics_for(job, read_group(data.train, 0)),
+        *(name for name in own if name != "perplexity" or objective.is_cross_entropy),
+    ]
 
 
 def _best_hooks(job: Job, data: PreparedData) -> dict[str, str]:

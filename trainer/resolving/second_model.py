@@ -12,9 +12,9 @@ from shardrun.trainer.config.second_model import errors_of, frozen_job, second_m
 from shardrun.trainer.data.examples import PreparedData
 from shardrun.trainer.data.tokenizer import load_tokenizer
 from shardrun.trainer.model.spec import ModelSpec
+from shardrun.trainer.resolving.spec import model_spec, with_labels
 from shardrun.trainer.run.files import read_json
 from shardrun.trainer.run.migrations import build_keys, files_as_begun
-from shardrun.trainer.tasks import model_spec, with_labels
 from shardrun.trainer.util.errors import UserError
 
 _WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")

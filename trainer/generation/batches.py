@@ -11,8 +11,9 @@ from transformers import LogitsProcessor, LogitsProcessorList
 from shardrun.trainer.backends.base import Backend
 from shardrun.trainer.batching.balancing import GroupCost, balance_across_ranks, bucket_by_length
 from shardrun.trainer.config.job import Eval
+from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.data.scored_chats import ScoredChat
-from shardrun.trainer.evaluation.runner import Runner
+from shardrun.trainer.model.build import BuiltModel
 from shardrun.trainer.model.forward.rope_lengths import fresh_frequencies, switch_length
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.planning.search import has_room
@@ -27,6 +28,11 @@ class GenerationRequest(NamedTuple):
     """Seeds this request's own stream of random numbers. None means greedy or beam search."""
     chat: ScoredChat | None = None
     """The messages that the prompt was rendered from, for a server that renders them itself."""
+
+
+class _Prompts(NamedTuple):
+    input_ids: torch.Tensor
+    attention_mask: torch.Tensor
 
 
 class _GumbelNoise(LogitsProcessor):
@@ -88,7 +94,7 @@ class _Streamer:
 
 
 def generate_batch(
-    runner: Runner,
+    built: BuiltModel[Backend],
     settings: Eval,
     requests: Sequence[GenerationRequest],
     temperature: float = 0.0,
@@ -98,7 +104,7 @@ def generate_batch(
 
     For a single request without beams, `stream` is called with each piece of the text as it comes.
     """
-    backend, forward = runner.backend, runner.objective.forward
+    backend, forward = built.backend, built.forward
     spec, width = forward.spec, max(len(request.prompt) for request in requests)
     ids = torch.full((len(requests), width), spec.tokenizer.pad_id)
     mask = torch.zeros_like(ids)
@@ -118,7 +124,7 @@ def generate_batch(
         "pad_token_id": spec.tokenizer.pad_id,
         "use_cache": True,
         # Ranks that have finished must keep running forward passes, since a pass may be a collective.
-        "synced_gpus": backend.plan.shards_weights and backend.ranks.world_size > 1,
+        "synced_gpus": backend.shards_weights and backend.ranks.world_size > 1,
         "logits_processor": LogitsProcessorList(
             [_GumbelNoise(seeds, temperature, backend.ranks.device)] if seeds else []
         ),
@@ -127,8 +133,8 @@ def generate_batch(
         options["streamer"] = _Streamer(partial(_text, spec, requests[0].prompt, stop_ids=stop_ids), stream)
     with forward.generating(backend.model), fresh_frequencies(backend.model):
         output = backend.infer(
-            lambda model, inputs: model.generate(**inputs, **options).tolist(),
-            {"input_ids": ids, "attention_mask": mask},
+            lambda model, inputs: model.generate(**inputs._asdict(), **options).tolist(),
+            _Prompts(ids, mask),
         )
     start = 1 if spec.config.is_encoder_decoder else width
     return [
@@ -137,9 +143,9 @@ def generate_batch(
     ]
 
 
-def _whole_model_fits(backend: Backend) -> bool:
+def _whole_model_fits(backend: Backend, plan: Plan) -> bool:
     """Whether a device has room for all the sharded weights, on top of the peak that the plan predicts."""
-    plan, memory, more = backend.plan, backend.plan.memory, backend.gathered_bytes()
+    memory, more = plan.memory, backend.gathered_bytes()
     changes = {"peak": memory.peak + more}
     if backend.ranks.device.type != "cuda":  # The device's memory is the host's.
         changes["peak"] += memory.save_copy // plan.processes_per_node
@@ -148,15 +154,19 @@ def _whole_model_fits(backend: Backend) -> bool:
 
 
 def generate(
-    runner: Runner, settings: Eval, requests: Sequence[GenerationRequest], temperature: float = 0.0
+    built: BuiltModel[Backend],
+    plan: Plan,
+    settings: Eval,
+    requests: Sequence[GenerationRequest],
+    temperature: float = 0.0,
 ) -> list[str]:
     """Balances the requests across the ranks, and returns all the texts on every rank. A collective.
 
     Sharded weights are gathered once if they fit, and otherwise again for each token.
     """
-    plan, ranks, forward = runner.backend.plan, runner.backend.ranks, runner.objective.forward
+    ranks, forward = built.backend.ranks, built.forward
     # Generation keeps only the KV cache, which is several times smaller per token than training's activations.
-    usual = runner.budget * (3 if plan.gradient_checkpointing else 12)
+    usual = plan.micro_batch_tokens * (3 if plan.gradient_checkpointing else 12)
     budget = min(usual, plan.generation_tokens or usual) // settings.num_beams
     switch = switch_length(forward.spec.config)
 
@@ -175,13 +185,14 @@ def generate(
     ]
     shares = [batches(share) for share in balance_across_ranks(costs, ranks.world_size)]
     texts: dict[int, str] = {}
-    with runner.backend.keeping_gathered() if _whole_model_fits(runner.backend) else nullcontext():
+    with built.backend.keeping_gathered() if _whole_model_fits(built.backend, plan) else nullcontext():
         for batch in counted(shares[ranks.rank], len(shares[ranks.rank]), "batches generated"):
             positions = [cost.position for cost in batch]
-            found = generate_batch(runner, settings, [requests[at] for at in positions], temperature)
+            found = generate_batch(built, settings, [requests[at] for at in positions], temperature)
             texts |= zip(positions, found, strict=True)
-        for _ in range(max(map(len, shares)) - len(shares[ranks.rank]) if plan.shards_weights else 0):
+        if plan.shards_weights:  # Every rank must join each forward pass.
             dummy = GenerationRequest(forward.dummy_example().input_ids.tolist())
-            generate_batch(runner, settings.model_copy(update={"max_new_tokens": 1}), [dummy])
+            for _ in range(max(map(len, shares)) - len(shares[ranks.rank])):
+                generate_batch(built, settings.model_copy(update={"max_new_tokens": 1}), [dummy])
     texts = {at: text for found in ranks.all_gather(texts) for at, text in found.items()}
     return [texts[at] for at in range(len(requests))]

@@ -1,0 +1,1 @@
+"""Turns prompts into text, for evaluation and `shardrun predict`."""

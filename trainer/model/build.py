@@ -1,0 +1,115 @@
+"""Builds the model as the plan says, from its files to a checked forward pass. `build_model` shows the order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from shardrun.trainer.config.plan import Plan
+from shardrun.trainer.distributed.ranks import Ranks
+from shardrun.trainer.model.dropout import disable_dropout
+from shardrun.trainer.model.forward.base import Forward, ModelRunner
+from shardrun.trainer.model.kernels.mixer_checks import check_mixers
+from shardrun.trainer.model.kernels.table import check_kernels, install_kernels
+from shardrun.trainer.model.loading.host import load_on_host, mirror_on_meta, own_attention
+from shardrun.trainer.model.loading.placement import DTYPES, Placement
+from shardrun.trainer.model.recompute.activation_checkpointing import (
+    checkpoint_layers,
+    checkpoint_selectively,
+)
+from shardrun.trainer.model.recompute.activation_offload import ActivationOffload
+from shardrun.trainer.model.recompute.tiling import tile_layers
+from shardrun.trainer.model.skeleton import layers_of, prepare_for_text
+from shardrun.trainer.model.spec import ModelSpec
+
+Backend = TypeVar("Backend", bound=ModelRunner)
+
+
+@dataclass(frozen=True)
+class BuildOptions(Generic[Backend]):
+    """What the engine decides about a model, besides its spec and the plan."""
+
+    backend: Callable[[Any], Backend]
+    """Makes the backend that will shard and train the model, which it is given."""
+    forward: type[Forward]
+    longest: int
+    """The length of the longest example that the model will see."""
+    trains: bool
+    dropout: bool
+    restore: Callable[[Backend], None] | None = None
+    """Loads a checkpoint's weights. If it is given, the pretrained values of the trained weights are not read."""
+    between_layers: Callable[..., None] | None = None
+    """Is called before each layer's forward pass."""
+
+
+@dataclass(frozen=True)
+class BuiltModel(Generic[Backend]):
+    """A model that is ready to run."""
+
+    backend: Backend
+    forward: Forward
+    failed_checks: dict[str, str]
+    """What the plan asked for and the model runs without, each with the reason. The caller should plan again."""
+
+
+def build_model(
+    spec: ModelSpec, plan: Plan, ranks: Ranks, options: BuildOptions[Backend]
+) -> BuiltModel[Backend]:
+    """A collective. Every rank ends up with the same kernels and the same kind of forward pass."""
+    # 1. Load the weights and add the adapters, on the CPU. Drop the parts that text never reaches.
+    model = _load(spec, plan, ranks)
+    prepare_for_text(model, spec)
+    if not options.trains and not spec.lora:
+        model.requires_grad_(False)  # It is then held in the compute dtype alone.
+    if not options.dropout:
+        disable_dropout(model)
+
+    # 2. Swap in the fused kernels that pass their checks.
+    failed = check_kernels(model, spec, plan, ranks)
+    install_kernels(model, [name for name in plan.fused_kernels if name not in failed])
+
+    # 3. Recompute or offload the activations that there is no room to keep.
+    install_recomputation(model, plan, ranks.device)
+
+    # 4. Move each layer to the device, quantize it and shard it. Only one layer is ever whole on the device.
+    backend = options.backend(model)
+    skips_trained = options.restore is not None
+    backend.place(Placement(model, spec, ranks, DTYPES[plan.precision], plan.shards_weights, skips_trained))
+    if options.restore:
+        options.restore(backend)
+
+    # 5. Check any recurrent layers' kernels. Then pick the fastest forward pass that gives the model's own loss.
+    failed |= check_mixers(model, spec, plan, ranks, options.trains)
+    forward, failed_passes = options.forward.for_model(
+        spec, backend, plan, failed, options.longest, options.trains
+    )
+
+    # 6. Compile each layer. This comes last, because step 5 switches the model between two kinds of attention.
+    for layer in layers_of(model):
+        if options.between_layers:
+            layer.register_forward_pre_hook(torch.compiler.disable(options.between_layers))
+        if plan.compile:
+            layer.compile(dynamic=True)
+    return BuiltModel(backend, forward, failed | failed_passes)
+
+
+def _load(spec: ModelSpec, plan: Plan, ranks: Ranks) -> Any:
+    """If the weights will be sharded, only rank 0 reads them. The other ranks build the same modules without values."""
+    attention, dtype = own_attention(spec, plan.attention), DTYPES[plan.precision]
+    if not plan.shards_weights:
+        return load_on_host(spec, attention, dtype, lazily=True).model
+    host = load_on_host(spec, attention, dtype, lazily=True) if ranks.is_main else None
+    new_weights = ranks.broadcast(host.new_weights if host else [])
+    return (host or mirror_on_meta(spec, attention, new_weights)).model
+
+
+def install_recomputation(model: Any, plan: Plan, device: torch.device) -> None:
+    """Turns on the plan's ways of holding fewer activations."""
+    if plan.selective_checkpointing:
+        checkpoint_selectively(model)
+    if plan.tile_tokens:
+        tile_layers(model, plan.tile_tokens)
+    if plan.activation_offload:
+        ActivationOffload(device).install(model)
+    checkpoint_layers(model, plan.checkpointed_layers)
