@@ -32,8 +32,9 @@ def main() -> int:
         with writing_to(run.path, "Free some space, or set another `output`."):
             run.check_is_ours()
             screen, errors = capture_output(run.rank_log(rank))
-        with suppress(OSError):  # A closed terminal is no reason to lose a run.
-            print("Importing the libraries\n" * (rank == 0), end="", file=screen, flush=True)
+        if rank == 0:
+            with suppress(OSError):  # A closed terminal is no reason to lose a run.
+                print("Importing the libraries", file=screen, flush=True)
         set_library_defaults()
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         # torch then puts large CPU tensors on huge pages, which takes most of a step's page faults away.

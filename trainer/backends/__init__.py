@@ -1,10 +1,7 @@
 """The kinds of data parallelism, behind one interface: `base.Backend`.
 
-`single` steps a torch optimizer in one process, and `ddp` and `fsdp` subclass it; these three share
-`loss_scale` and `gradient_norm`. `zero` drives DeepSpeed's engine at any stage, and `build_locks` guards the
-compiling of its ops. `optimizers` has the optimizers and learning-rate schedules of all four.
-
-Each backend's module exports its class as `BACKEND`, and has a row in `config.traits.BACKENDS`.
+`single` steps a torch optimizer in one process, and `ddp` and `fsdp` subclass it. `zero` drives DeepSpeed's engine.
+Each of these exports its class as `BACKEND`, and has a row in `config.traits.BACKENDS`.
 """
 
 from importlib import import_module

@@ -31,7 +31,7 @@ def learning_rate_at(job: Job, step: int, total_steps: int) -> float:
 
 
 def build_optimizer(
-    job: Job, parameters: Mapping[str, nn.Parameter], shapes: Mapping[str, Sequence[int]], fused: bool
+    job: Job, parameters: Mapping[str, nn.Parameter], shapes: Mapping[str, Sequence[int]]
 ) -> torch.optim.Optimizer:
     """Builds the job's optimizer, with no weight decay on biases, norms and other vectors.
 
@@ -54,4 +54,4 @@ def build_optimizer(
         from bitsandbytes.optim import AdamW8bit
 
         return AdamW8bit(groups, lr=rate, betas=train.betas)
-    return torch.optim.AdamW(groups, lr=rate, betas=train.betas, fused=fused or None)
+    return torch.optim.AdamW(groups, lr=rate, betas=train.betas, fused=True)

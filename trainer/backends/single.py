@@ -39,7 +39,7 @@ class Single(Backend):
 
     @cached_property
     def _optimizer(self) -> torch.optim.Optimizer:
-        return build_optimizer(self.job, self._parameters, self.shapes, fused=True)
+        return build_optimizer(self.job, self._parameters, self.shapes)
 
     def _wrap(self, blocks: Iterable[nn.Module]) -> None:
         for _ in blocks:

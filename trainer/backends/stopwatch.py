@@ -7,9 +7,8 @@ import torch
 
 
 class Stopwatch:
-    """Adds up the time from each last `start` to its `stop`, as the device sees it.
-
-    NCCL makes a GPU's stream wait and lets the host go on, so there it records events in the stream.
+    """Adds up the time from each `stop` back to the latest `start`. On a GPU it uses CUDA events, as NCCL is
+    asynchronous.
     """
 
     def __init__(self, device: torch.device) -> None:

@@ -37,14 +37,16 @@ log = logging.getLogger(__name__)
 
 
 class Zero(Backend):
-    """Trains through a DeepSpeed engine, with an optimizer that is built here and never replaced."""
+    """Trains through a DeepSpeed engine, with an optimizer that is built here and never replaced.
+
+    Of the three stages, only stage 3 `shards_weights`.
+    """
 
     # Stage 1 reduces only in the last pass, but DeepSpeed cannot be told to drop a half-done step.
     in_lockstep = True
 
     def __init__(self, job: Job, plan: Plan, ranks: Ranks, model: Any) -> None:
         super().__init__(job, plan, ranks, model)
-        self._stage_3 = plan.shards_weights
         self._moments = _MOMENTS if job.optimizer_traits.state_bytes else ()
 
     def prepare(self, blocks: Iterable[nn.Module]) -> None:
@@ -64,9 +66,10 @@ class Zero(Backend):
             for key in ("offload_optimizer", "offload_param"):
                 config["zero_optimization"].get(key, {})["pin_memory"] = False
         deepspeed.init_distributed(auto_mpi_discovery=False)
-        for module in tiled_modules(self.model) if self._stage_3 else ():
-            # Ranks run unequally many tiles, so the module's weights must be gathered once for all of them.
-            fragments.set_z3_leaf_module(module, True)
+        if self.shards_weights:
+            # Ranks run unequally many tiles, so a tiled module's weights must be gathered once for all of them.
+            for module in tiled_modules(self.model):
+                fragments.set_z3_leaf_module(module, True)
         exact = self._place(blocks, config)
         self._parameters = self._trained()
         optimizer = self._optimizer(cpu_adam)
@@ -89,14 +92,14 @@ class Zero(Backend):
                 f"DeepSpeed replaced train.optimizer={self.job.train.optimizer} by {type(self._inner).__name__}. "
                 "Drop execution.deepspeed_config, or set execution.backend=fsdp."
             )
-        if not self._stage_3:
+        if self._moments and not self.shards_weights:
             self._create_moments()
         for name, values in exact.items():
             self.write(name, WEIGHT, FullTensor.of(values))
 
     def _optimizer(self, cpu_adam: bool) -> torch.optim.Optimizer:
         """The job's optimizer. With `cpu_adam`, AdamW runs on DeepSpeed's CPU kernel if that compiles."""
-        optimizer = build_optimizer(self.job, self._parameters, self.shapes, fused=True)
+        optimizer = build_optimizer(self.job, self._parameters, self.shapes)
         if not cpu_adam or not isinstance(optimizer, torch.optim.AdamW):
             return optimizer
         keys = ("params", "lr", "betas", "eps", "weight_decay")
@@ -123,13 +126,13 @@ class Zero(Backend):
                     if self.job.lora:
                         exact[name] = parameter.data.cpu()
                     parameter.data = parameter.data.to(self.dtype)
-            if self._stage_3:
+            if self.shards_weights:
                 deepspeed.zero.Init(module=block, config_dict_or_path=config, dtype=self.dtype)
         return exact
 
     def _create_moments(self) -> None:
         # Stages 1 and 2 link moments to parameters once, when only the first group has any.
-        for group in self._inner.param_groups if self._moments else ():
+        for group in self._inner.param_groups:
             for flat in group["params"]:
                 self._inner.state[flat] = {key: torch.zeros_like(flat) for key in self._moments}
         self.reset_optimizer(0)
@@ -140,13 +143,13 @@ class Zero(Backend):
     @contextmanager
     def keeping_gathered(self) -> Iterator[None]:
         # Stage 3 frees a weight after a module's pass, even inside `GatheredParameters`, unless another module uses it.
-        parameters: list[Any] = list(self.model.parameters()) if self._stage_3 else []
+        parameters: list[Any] = list(self.model.parameters()) if self.shards_weights else []
         for parameter in parameters:
             parameter.ds_active_sub_modules.add(_NO_MODULE)
         yield
         for parameter in parameters:
             parameter.ds_active_sub_modules.discard(_NO_MODULE)
-        if self._stage_3:
+        if self.shards_weights:
             self.wrapped.empty_partition_cache()
 
     def _autocast(self) -> AbstractContextManager[Any]:
@@ -174,7 +177,7 @@ class Zero(Backend):
     def _elements(self, name: str) -> range:
         """The elements of a parameter whose fp32 values and optimizer state this rank holds."""
         parameter: Any = self._parameters[name]
-        if self._stage_3:
+        if self.shards_weights:
             size = parameter.ds_tensor.ds_numel  # The same on every rank: the last shards are padded.
             return range(self.shapes[name].numel())[self.ranks.rank * size :][:size]
         # At stages 1 and 2, DeepSpeed's public getters all gather the full tensor.
@@ -184,9 +187,9 @@ class Zero(Backend):
         return range(address.start, address.start + address.numel)
 
     def _held(self, name: str, key: str) -> Tensor:
-        """The values of `_elements`. At stage 3 they are on the device, and so a copy if they are offloaded."""
+        """Returns this rank's elements of a tensor. At stage 3 they are on the device, so offloaded ones are copied."""
         parameter: Any = self._parameters[name]
-        if not self._stage_3:
+        if not self.shards_weights:
             held = parameter._hp_mapping.get_hp_fragment(None if key == WEIGHT else key)
         elif key == WEIGHT:
             held = fragments.safe_get_local_fp32_param(parameter)
@@ -201,7 +204,7 @@ class Zero(Backend):
     def write(self, name: str, key: str, values: FullTensor) -> None:
         parameter: Any = self._parameters[name]
         mine = values.read(self._elements(name))
-        if self._stage_3:
+        if self.shards_weights:
             padded = nn.functional.pad(mine, (0, parameter.ds_tensor.ds_numel - len(mine)))
             if key == WEIGHT:
                 fragments.safe_set_local_fp32_param(parameter, padded)
@@ -211,7 +214,7 @@ class Zero(Backend):
             self._held(name, key).copy_(mine)
 
     def use_written_weights(self) -> None:
-        if not self._stage_3:
+        if not self.shards_weights:
             self.wrapped.optimizer.update_lp_params()
             return
         self.wrapped.empty_partition_cache()  # Small weights stay gathered between passes.
@@ -221,7 +224,9 @@ class Zero(Backend):
 
     def reset_optimizer(self, updates: int) -> None:
         self.updates = updates
-        for flat, state in self._inner.state.items() if self._moments else ():
+        if not self._moments:
+            return
+        for flat, state in self._inner.state.items():
             for key in self._moments:
                 state[key].zero_()  # In place: DeepSpeed holds views of the moments.
             in_tensor = isinstance(self._inner, torch.optim.AdamW)

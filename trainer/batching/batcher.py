@@ -53,7 +53,7 @@ class Batcher:
 
     @property
     def share_count(self) -> int:
-        """Into how many shares a step is balanced. The ranks of a context group have the same one."""
+        """The number of shares that a step is divided into. The ranks of a context group have one share together."""
         return self.ranks.world_size // self.collator.context.size
 
     def collate(self, groups: Sequence[Group], is_dummy: bool = False) -> MicroBatch:

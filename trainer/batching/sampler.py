@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardrun.trainer.config.job import Curriculum, Job
-from shardrun.trainer.data.examples import IGNORED, Example, Split, group_sources
+from shardrun.trainer.data.examples import Example, Split, group_sources
 from shardrun.trainer.util.errors import UserError
 
 _MOST_DRAWS = 500_000_000  # An epoch's order takes 8 bytes for each, on every rank.
@@ -82,6 +82,5 @@ def length_limit(curriculum: Curriculum | None, step: int, longest: int) -> int 
 
 def cut_to(example: Example, limit: int) -> Example:
     """Keeps the first `limit` tokens, or as many more as it takes to reach the first label."""
-    first_label = 1 + int(np.argmax(example.labels[1:] != IGNORED))
-    end = max(limit, first_label + 1)
+    end = max(limit, example.first_label + 1)
     return Example(example.input_ids[:end], example.labels[:end])

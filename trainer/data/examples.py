@@ -23,6 +23,11 @@ class Example:
     seq2seq: the target's ids. Classification: the class. QA: the answer's first and last position."""
     token_type_ids: np.ndarray | None = None
 
+    @property
+    def first_label(self) -> int:
+        """The position of the first token that a causal model is trained to predict."""
+        return 1 + int(np.argmax(self.labels[1:] != IGNORED))
+
 
 class Extras(NamedTuple):
     """What `Objective.prepare` has worked out for a group's loss. The defaults suit a group that skips `prepare`."""

@@ -39,7 +39,7 @@ def warn(text: str) -> None:
 
 
 def _second_model(job: Job) -> SecondModel | None:
-    """The job's teacher or other reference: as its run had it, unless the evaluation names another."""
+    """Finds the job's teacher or reference. If it is the one that the run trained with, it is loaded as it was then."""
     if not job.objective.second_model:
         return None
     stored = RunIdentity.of_run(RunFolder.of(job))

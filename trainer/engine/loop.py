@@ -81,7 +81,7 @@ def _run_steps(training: Training, state: TrainState) -> bool:
 
 
 def _record_mark(training: Training, state: TrainState) -> None:
-    """Scores the held-out rows for a sweep. `eval.best` and `eval.patience` do not see it, so it changes nothing."""
+    """Scores the held-out rows for a sweep. The score does not count for `eval.best` or `eval.patience`."""
     if split := training.data.eval:
         scores = state.evaluated.get(state.step) or evaluate(training, "eval", split, state.step)
         training.context.recorder.event("mark", step=state.step, **scores)

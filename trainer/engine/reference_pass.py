@@ -116,7 +116,9 @@ class ReferencePass:
             self.on_saved(len(self.table))
 
     def run(self, reference: Model, budget: int) -> None:
-        """Scores what is missing with that model. A collective. It saves, if it raises `Stopped`."""
+        """Computes the missing log-probabilities with this model. A collective. If it is stopped, it caches what it
+        has.
+        """
         ranks, saved_at = self.table.ranks, time.monotonic()
         self.say("Computing the reference model's log-probabilities.")
         for groups in self._rounds(_MICRO_BATCHES_IN_A_ROUND * budget * ranks.world_size):

@@ -24,10 +24,7 @@ class ClassCounts:
 
 
 class MultiLabelMetric:
-    """F1 over all decisions together, and the mean of each class's F1, from 0 to 1.
-
-    The mean is over the model's classes and any other that a reference has. A class that never occurs counts as 0.
-    """
+    """Micro and macro F1, from 0 to 1. A class of the model's that never occurs counts as 0 in the macro mean."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names, self._counts = names, ClassCounts()

@@ -19,7 +19,7 @@ _AFTER_THE_BODY = re.compile(r"\n(?:```|if __name__|print\(|assert |#)")
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The chance that some k of the samples hold one that passed: the unbiased estimator of Chen et al. (2021)."""
+    """The chance that at least one of k samples passes, by the unbiased estimator of Chen et al. (2021)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
@@ -95,9 +95,8 @@ class PassAtK:
         samples = scored.get("samples") or [scored["prediction"]] * self._count
         distinct = list(dict.fromkeys(samples))
         with ThreadPoolExecutor(local_host().cores) as pool:
-            verdicts = dict(
-                zip(distinct, pool.map(lambda t: passes(t, scored, self._seconds), distinct), strict=True)
-            )
+            passed = pool.map(lambda text: passes(text, scored, self._seconds), distinct)
+            verdicts = dict(zip(distinct, passed, strict=True))
         scored["samples_passed"] = sum(verdicts[text] for text in samples)
         self._rows += 1
         for k in self._sums:

@@ -1,7 +1,4 @@
-"""`eval.hooks`: extra scores of generated text.
-
-They share one set of generations, and one's failure stops no other.
-"""
+"""`eval.hooks`: extra scores of generated text. The hooks share one set of generations, and fail independently."""
 
 import difflib
 import inspect
@@ -181,10 +178,7 @@ class Hooks:
     def _guarded(self, index: int, action: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return action(*arguments)
-        except (
-            Exception,
-            SystemExit,
-        ) as error:  # A hook runs the user's code, or a scorer's on generated text.
+        except (Exception, SystemExit) as error:  # A hook may run the user's code.
             name = self._hooks[index].name
             log.exception("The hook %s failed", name)
             self._metrics.pop(index, None)

@@ -81,8 +81,10 @@ class LogitsPredictor(Predictor):
     def predict_split(
         self, runner: Runner, split: Split, rows: Sequence[Sequence[int]], logits: Mapping[int, np.ndarray]
     ) -> list[Scored]:
+        if not runner.backend.ranks.is_main:
+            return []
         scored = []
-        for row in rows if runner.backend.ranks.is_main else ():
+        for row in rows:
             windows = [(split.details(index), logits[index]) for index in row]
             shown = self.shown(split[row[0]], windows[0][0])
             scored.append({"origin": split.origin(row[0]), **shown, **self.answer(windows)})
@@ -110,7 +112,7 @@ class TextGenerator(Predictor):
         return example.input_ids.tolist()
 
     def scored_example(self, row: Sequence[int]) -> int:
-        """Which of a row's examples holds its reference. Of a chat that was split, the last has the last reply."""
+        """Picks the example of a row that holds its reference. If a chat was split, that is its last part."""
         return row[-1]
 
     def check_lengths(self, split: Split, warn: Callable[[str], None]) -> None:
@@ -143,12 +145,8 @@ class TextGenerator(Predictor):
         for index in chat.replies[:-1]:
             with suppress(RowError):  # Some templates write nothing before a user has spoken.
                 asked = chat.before(index)
-                turns.append(
-                    (
-                        chat.messages[index],
-                        GenerationRequest(asked.prompt_ids(self.spec.tokenizer), chat=asked),
-                    )
-                )
+                request = GenerationRequest(asked.prompt_ids(self.spec.tokenizer), chat=asked)
+                turns.append((chat.messages[index], request))
         return turns
 
     @property
@@ -171,26 +169,20 @@ class TextGenerator(Predictor):
                 "references": details.get("references") or [details["reference"]],
                 "row": details["row"],
             }
-            request, earlier = (
-                GenerationRequest(prompt, chat=chat and chat.before(-1)),
-                self._earlier_turns(chat),
-            )
+            request = GenerationRequest(prompt, chat=chat and chat.before(-1))
+            earlier = self._earlier_turns(chat)
             seeds = (seed_for(self.job.train.seed, index, sample) for sample in range(samples))
-            requests += [
-                request,
-                *(request._replace(seed=seed) for seed in seeds),
-                *(each for _, each in earlier),
-            ]
+            requests += [request, *(request._replace(seed=seed) for seed in seeds)]
+            requests += [each for _, each in earlier]
             pending.append((line, chat, [reply for reply, _ in earlier]))
         texts = iter(write(requests, temperature))
         for line, chat, replies in pending:
             line["prediction"], *drawn = islice(texts, 1 + samples)
-            line |= {"samples": drawn} if drawn else {}
+            if drawn:
+                line["samples"] = drawn
             if chat and self._scores_turns:
-                written, template = (
-                    [*islice(texts, len(replies)), line["prediction"]],
-                    chat.template(self.spec.tokenizer),
-                )
+                written = [*islice(texts, len(replies)), line["prediction"]]
+                template = chat.template(self.spec.tokenizer)
                 pairs = zip([*replies, chat.messages[-1]], written, strict=True)
                 line["turns"] = [tool_calls.scored_turn(template, reply, text) for reply, text in pairs]
         return [line for line, _, _ in pending]

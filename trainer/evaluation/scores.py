@@ -1,5 +1,6 @@
 """Scores a split, and writes the predictions behind the scores."""
 
+from shardrun.trainer.evaluation.metrics import Metric, Scored
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +25,7 @@ def _means(
     objective: Objective,
     with_perplexity: bool,
 ) -> dict[str, float]:
-    """The loss and the objective's metrics over the split and, in a mixture, each source. Arrays are (sources,)."""
+    """The loss and the objective's metrics over the split, and for each source if there are several."""
     parts = {"": slice(None)}
     if len(sources) > 1:
         parts |= {f"/{name}": slice(index, index + 1) for index, name in enumerate(sources)}
@@ -52,11 +53,20 @@ def _predictions_file(path: Path | None) -> Iterator[TextIO | None]:
             draft.unlink()
 
 
+def _record(rows: Sequence[Scored], metrics: Sequence[Metric], file: TextIO) -> None:
+    for scored in rows:
+        for metric in metrics:
+            metric.add(scored)
+        print(to_json({key: value for key, value in scored.items() if key != "row"}), file=file)
+
+
 def score_split(runner: Runner, predictor: Predictor, split: Split, predictions: Path) -> dict[str, float]:
     """Scores every row once, and writes the predictions. A collective, with the same result on every rank."""
     job, ranks = predictor.job, runner.backend.ranks
     # Only rank 0 adds to the metrics.
-    metrics = [*predictor.metrics(), *([Hooks(job, runner.warn)] if job.eval.hooks and ranks.is_main else [])]
+    metrics = predictor.metrics()
+    if job.eval.hooks and ranks.is_main:
+        metrics.append(Hooks(job, runner.warn))
     if isinstance(predictor, TextGenerator) and metrics and ranks.is_main:
         predictor.check_lengths(split, runner.warn)
     starts, sources, predicted = split.group_starts, group_sources(split), 0
@@ -76,10 +86,8 @@ def score_split(runner: Runner, predictor: Predictor, split: Split, predictions:
             rows = list(examples_by_row(split, examples))
             found = predictor.predict_split(runner, split, rows, logits)
             with runner.unwatched():
-                for scored in found if file else ():
-                    for metric in metrics:
-                        metric.add(scored)
-                    print(to_json({key: value for key, value in scored.items() if key != "row"}), file=file)
+                if file:
+                    _record(found, metrics, file)
                 ranks.barrier()
             predicted += len(found)
     with_perplexity = runner.objective.is_cross_entropy and "perplexity" in predictor.score_names
@@ -87,6 +95,7 @@ def score_split(runner: Runner, predictor: Predictor, split: Split, predictions:
     if job.eval.hooks and not predicted:
         runner.warn("eval.hooks were not run: these rows are plain text, with no reply to generate.")
     with runner.unwatched():
-        for metric in metrics if predicted and ranks.is_main else ():
-            scores |= metric.scores()
+        if predicted and ranks.is_main:
+            for metric in metrics:
+                scores |= metric.scores()
         return ranks.broadcast(scores | {"examples": len(np.unique(split.rows))})

@@ -23,9 +23,8 @@ def _known_scores(job: Job, task_scores: Sequence[str]) -> list[str]:
 
 def is_best_from_own_hook(job: Job, task_scores: Sequence[str]) -> bool:
     """Whether `eval.best` names a score that only a hook of the user's could give."""
-    return (job.eval.best or "loss").removeprefix("eval_").partition("/")[0] not in _known_scores(
-        job, task_scores
-    )
+    name = (job.eval.best or "loss").removeprefix("eval_").partition("/")[0]
+    return name not in _known_scores(job, task_scores)
 
 
 def check_best(job: Job, task_scores: Sequence[str]) -> None:
@@ -90,7 +89,7 @@ def best_of(settings: Eval, evaluated: Mapping[int, dict[str, float]]) -> Best |
 
 
 def is_out_of_patience(settings: Eval, evaluated: Mapping[int, dict[str, float]]) -> bool:
-    """Whether `eval.patience` evaluations have followed the best one, which may be from before the key was set."""
+    """Whether `eval.patience` evaluations have followed the best one. Those from before the key was set count too."""
     if settings.patience is None or (best := best_of(settings, evaluated)) is None:
         return False
     return sum(step > best.step for step in evaluated) >= settings.patience

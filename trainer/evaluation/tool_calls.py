@@ -27,10 +27,10 @@ def _read(template: ChatTemplate, text: str) -> list[ParsedCall] | None:
 
 
 def scored_turn(template: ChatTemplate, reply: Message, generated: str) -> Scored:
-    """One entry of a prediction's `turns`: the text, its `calls` and the `wanted` ones, which are the `reply`'s.
+    """Returns one entry of a prediction's `turns`: the generated text, its `calls`, and the reply's `wanted` calls.
 
-    `calls` is None if the text has a malformed one. The reply's calls go through the template too, so that both
-    sides lose the same, such as a value's type. `wanted` is None if that cannot be done.
+    `calls` is None if a call is malformed. The wanted calls are written and read back through the template, so that
+    both sides lose the same details, such as a value's type. `wanted` is None if that fails.
     """
     try:
         wanted = _read(template, write_calls(template, reply["tool_calls"])) if "tool_calls" in reply else []
@@ -43,7 +43,7 @@ def scored_turn(template: ChatTemplate, reply: Message, generated: str) -> Score
 
 
 def _canonical(arguments: Any) -> str:
-    """Equal for arguments that differ only in their keys' order, or as 2 and 2.0 do."""
+    """Serializes arguments so that the order of their keys does not matter, and 2 equals 2.0."""
 
     def number(text: str) -> float | int:
         return int(value) if (value := float(text)).is_integer() else value

@@ -12,5 +12,5 @@ def layer_values(config: Any, name: str) -> list[Any]:
 
 
 def setting(config: Any, *names: str) -> Any:
-    """The value of the first of these keys that is set and not zero: the largest, if it differs by layer."""
+    """Returns the value of the first of these keys that is set and not zero. If layers differ, it is the largest."""
     return next((max(values) for name in names if any(values := layer_values(config, name))), None)

@@ -1,4 +1,4 @@
-"""Says, for the plan, what is done with the parts of a model that not every model has."""
+"""Writes the plan's notes on a model's adapters, experts, towers and stored quantization."""
 
 import re
 from typing import Any

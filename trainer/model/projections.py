@@ -16,10 +16,7 @@ _PROBE = 16
 
 
 def is_read_directly(model: nn.Module, path: str) -> bool:
-    """Whether the owner of the layer at `path` reads its weight, and so would skip an adapter or misread packed bits.
-
-    Mamba's fused kernels do that with every projection but the first.
-    """
+    """Whether the layer's parent reads its weight without calling it, as Mamba does. It would skip an adapter."""
     owner, _, name = path.removesuffix(".base_layer").rpartition(".")
     return is_mamba(model.get_submodule(owner)) and name != "in_proj"
 
@@ -51,7 +48,7 @@ def has_own_matmul(layer: nn.Module) -> bool:
 
 
 def left_alone(model: Any) -> dict[str, nn.Module]:
-    """The linear layers that get no adapter although they look like projections: by `has_own_matmul`, or as idle."""
+    """The linear layers that get no adapter: those that are no plain matmul, and those in an encoder's towers."""
     idle = encoder_tower_paths(model)
     return {
         path: m
@@ -69,7 +66,9 @@ def linear_layers(model: Any) -> dict[str, nn.Module]:
 
 
 def projections(model: Any) -> dict[str, nn.Module]:
-    """Those outside the towers and the routers that are called, and are more than a small table of coefficients."""
+    """The linear layers to adapt and quantize: all but the towers', the routers', and those that are tiny or never
+    called.
+    """
     skipped = (*router_paths(model), *tower_paths(model))
     return {
         path: module

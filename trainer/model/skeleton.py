@@ -14,7 +14,7 @@ from shardrun.trainer.model.moe.experts import Experts, install_experts
 from shardrun.trainer.model.projections import linear_layers, projections
 from shardrun.trainer.model.spec import ModelSpec
 from shardrun.trainer.model.towers import freeze_towers, remove_towers
-from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.errors import UserError, one_line
 
 
 def empty_model(spec: ModelSpec, attention: str | None = None) -> Any:
@@ -27,7 +27,7 @@ def empty_model(spec: ModelSpec, attention: str | None = None) -> Any:
             model = auto_class.from_config(copy.deepcopy(spec.config), dtype=torch.float32, **options)
     except Exception as error:  # A model's code can fail in any way on a config that makes no sense.
         if "Unrecognized configuration class" not in str(error):
-            cause = " ".join(str(error).split())[:300].rstrip(".")
+            cause = one_line(error)
             raise UserError(
                 f"Cannot build {spec.files.name} ({type(error).__name__}: {cause}). {remedy}"
             ) from None
@@ -56,10 +56,7 @@ def build_skeleton(spec: ModelSpec) -> nn.Module:
 
 
 def prepare_for_text(model: Any, spec: ModelSpec) -> int:
-    """Makes a model the one that trains: without its towers, and with `Experts`. It cannot be exported afterwards.
-
-    Returns how many parameters were taken out.
-    """
+    """Removes the towers and installs `Experts`, after which the model cannot be exported. Returns the towers' size."""
     removed = remove_towers(base_of(model)) if spec.rules.removes_towers else 0
     install_experts(base_of(model))
     return removed

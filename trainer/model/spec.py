@@ -15,12 +15,11 @@ from shardrun.trainer.run.migrations import BuildRules
 class ModelSpec:
     """Describes a model before its weights are read, so that loading, planning and export need not know the task.
 
-    `tasks.model_spec` makes one from a job, and `tasks.with_labels` adds what the data decides, such as the
-    classes. It holds no tensors, is the same on every rank, and has no collectives.
+    `resolving.spec` makes one from a job. It holds no tensors, and is the same on every rank.
     """
 
     settings: Model
-    """The job's `model` section, with the `quantization` of a checkpoint that can be trained on as it is stored."""
+    """The job's `model` section. If the checkpoint is stored in 4 or 8 bits, `quantization` says so."""
     files: ModelFiles
     config: Any
     """Transformers' config, with the job's overrides. Copy it before building a model from it."""
@@ -56,7 +55,7 @@ class ModelSpec:
         return bitsandbytes_kind(self.stored_quantization) == self.settings.quantization
 
     def as_held(self, job: Job) -> Job:
-        """The job with the quantization that its weights are really held in, for planning and loading."""
+        """Returns the job with `model.quantization` set to how the weights will really be held."""
         same = job.lora is None or job.model.quantization == self.settings.quantization
         return job if same else job.updated({"model.quantization": self.settings.quantization})
 

@@ -94,22 +94,20 @@ def tower_paths(model: Any) -> tuple[str, ...]:
 
 
 def encoder_tower_paths(model: Any) -> tuple[str, ...]:
-    """The same for the towers inside the encoder of an encoder-decoder, which stay in the model."""
+    """The paths of the towers in an encoder-decoder's encoder, each ending in a dot. These towers stay in the model."""
     encoder = model.get_encoder() if model.config.is_encoder_decoder else None
     if not (config := getattr(encoder, "config", None)) or not hasattr(config, "text_config"):
         return ()
     assert encoder
-    path, embedding = (
-        next(path for path, m in model.named_modules() if m is encoder),
-        encoder.get_input_embeddings(),
-    )
+    path = next(path for path, module in model.named_modules() if module is encoder)
+    embedding = encoder.get_input_embeddings()
     return tuple(
         f"{path}.{name}." for name, child in encoder.named_children() if not _contains(child, embedding)
     )
 
 
 def freeze_towers(model: Any) -> None:
-    """Freezes the towers, with any adapters that a continued adapter has in them."""
+    """Freezes the towers, including any adapters in them."""
     for part in _outside_parts(model).values():
         part.requires_grad_(False)
     for _, wrapper in _wrappers(model):

@@ -98,7 +98,7 @@ class Objective(ABC):
         return ranks.reduce_on_device([sum(map(measure, some)) for measure in measures])
 
     def summarize(self, means: Mapping[str, float]) -> dict[str, float]:
-        """What is reported for a step or a split, from its loss and metrics, which are summed and divided."""
+        """Returns what to report for a step or a split, given the means of its loss and metrics."""
         return dict(means)
 
     def label_count(self, group: Group) -> int:

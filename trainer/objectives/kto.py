@@ -19,15 +19,11 @@ import torch
 
 from shardrun.trainer.batching.inputs import Inputs
 from shardrun.trainer.config.job import Job
-from shardrun.trainer.data.examples import IGNORED, Example, Extras, Group
+from shardrun.trainer.data.examples import Example, Extras, Group
 from shardrun.trainer.objectives.base import Loss, Objective
 from shardrun.trainer.objectives.pairwise import PairwiseObjective, accuracy
 from shardrun.trainer.objectives.passes import summed_log_probs
 from shardrun.trainer.objectives.reference import example_key
-
-
-def _reply_start(example: Example) -> int:
-    return 1 + int(np.argmax(example.labels[1:] != IGNORED))
 
 
 def _mismatched(groups: Sequence[Group]) -> list[Group]:
@@ -35,8 +31,8 @@ def _mismatched(groups: Sequence[Group]) -> list[Group]:
     found = []
     for at, group in enumerate(groups):
         (own,), (other,) = group.examples, groups[at - 1].examples
-        start = _reply_start(other)
-        prompt, reply = slice(_reply_start(own)), slice(start, start + group.columns["room"])
+        start = other.first_label
+        prompt, reply = slice(own.first_label), slice(start, start + group.columns["room"])
         ids = np.concatenate([own.input_ids[prompt], other.input_ids[reply]])
         labels = np.concatenate([own.labels[prompt], other.labels[reply]])
         found.append(Group((Example(ids, labels),), group.index))
@@ -89,7 +85,7 @@ class KtoObjective(Objective):
         )
 
     def summarize(self, means: Mapping[str, float]) -> dict[str, float]:
-        """Takes each kind's means over its own rows, and leaves out those of a kind that has none."""
+        """Averages the desirable and the undesirable replies' metrics separately. A kind without rows gets none."""
         found = dict(means)
         for side, share in (("chosen", means["desirable_share"]), ("rejected", 1 - means["desirable_share"])):
             for name in (f"{side}_reward", f"{side}_log_prob"):

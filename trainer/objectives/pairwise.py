@@ -40,8 +40,8 @@ class Side(NamedTuple):
     log_ratio: Tensor
     """`log_prob` less the reference model's."""
     cross_entropy: Tensor
-    """The summed cross-entropy of all its labels, over the mean number of labels of the step's chosen sides.
-    The step's mean of it is the mean over those labels."""
+    """The example's summed cross-entropy divided by `Extras.mean_labels`, so that the step's mean of it is per label.
+    """
     margin: Tensor
     """The row's `margin`, or 0."""
 

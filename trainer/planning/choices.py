@@ -109,7 +109,7 @@ def choose_packing(job: Job, shape: ModelShape, longest: int, failed: Mapping[st
 def choose_state_kernels(
     shape: ModelShape, device: Device, packed: bool, installed: Collection[str]
 ) -> Choice[bool]:
-    """For a model with `state_packages`. `installed` are those of them that work on the machine."""
+    """Whether a hybrid's recurrent layers run their GPU kernels on the packed row. `installed` are working packages."""
     missing = [name for name in shape.state_packages if name not in installed]
     plain = (
         "The recurrent layers take a micro-batch's examples side by side, so no state passes between them."

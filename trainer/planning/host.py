@@ -11,7 +11,7 @@ import psutil
 
 from shardrun.trainer.planning.device import Device, Host
 
-# What a recent server core sustains in fp32 matrix products. It is used only for time estimates.
+# What a recent server core sustains in fp32 matmuls. It is used only for time estimates.
 _CORE_FLOPS = 6e10
 
 

@@ -56,8 +56,8 @@ def flops_per_token(shape: ModelShape, lengths: Lengths) -> float:
     """
     in_layers = sum(layer.trainable + layer.frozen for layer in shape.layers)
     trained_share = sum(layer.trainable for layer in shape.layers) / max(in_layers, 1)
-    products = (4 + 2 * trained_share) * shape.active_parameters
+    matmuls = (4 + 2 * trained_share) * shape.active_parameters
     attention = 6 * len(shape.layers) * shape.hidden_size * lengths.mean
     head = (4 + 2 * shape.head_trains) * shape.vocabulary * shape.hidden_size * lengths.label_share
     # A token of an encoder-decoder passes through only one of the two stacks.
-    return (products + attention) / (1 + shape.encoder_decoder) + head
+    return (matmuls + attention) / (1 + shape.encoder_decoder) + head

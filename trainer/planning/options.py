@@ -51,7 +51,7 @@ def context_sizes(setup: Setup, longest: int) -> list[int]:
 
 
 def shard_groups(setup: Setup) -> list[int]:
-    """`choices.layout_problem` has checked that a pin suits the backend."""
+    """The numbers of ranks that may share one copy of the weights, the largest first."""
     layout, pinned = setup.layout, setup.job.execution.shard_group
     if layout.traits.library != "fsdp":
         return [layout.world_size if layout.shards_weights else 1]

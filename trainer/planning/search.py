@@ -69,7 +69,7 @@ class Search:
         return min(saturating_tokens(setup) + prefix, self.whole_share(setup))
 
     def _budgets(self, setup: Setup) -> list[int]:
-        """The usual budget, and the least one for each number of micro-batches, rising."""
+        """The token budgets to try, rising: the usual one, and the smallest for each number of micro-batches."""
         if setup.job.execution.micro_batch_tokens != "auto":
             return [setup.job.execution.micro_batch_tokens]
         examples, usual = self.time.examples(setup), self.usual_budget(setup)
@@ -156,7 +156,9 @@ class Search:
         return self.time.seconds(setup, budget, options.layer_counts(setup)[0])
 
     def _hopeful(self, setup: Setup) -> Iterator[Candidate]:
-        """Yields, largest first, each budget that fits with every layer checkpointed, but with the fewest that are."""
+        """Yields a candidate with the fewest checkpointed layers for each budget that could be made to fit, largest
+        first.
+        """
         budgets, layers = self._budgets(setup), options.layer_counts(setup)
         count = bisect_left(budgets, True, key=lambda n: not self._fits(Candidate(setup, n, layers[-1])))
         return (Candidate(setup, budget, layers[0]) for budget in reversed(budgets[:count]))

@@ -28,7 +28,7 @@ _UNEVEN_LENGTHS = 1.1
 
 
 def guess_links(device: Device, nvlink: bool | None = None, network_gb_per_s: float | None = None) -> Links:
-    """The bandwidths of a machine with this device. Unless told, it has NVLink if its cards always do."""
+    """Guesses a machine's bandwidths: 70% of NVLink's rate where its cards have NVLink, and otherwise PCIe's."""
     card = card_of(device)
     if nvlink is None:
         nvlink = bool(card and card.always_has_nvlink)
@@ -50,7 +50,7 @@ def saturating_tokens(setup: Setup) -> int:
 
 
 def _slowdown(setup: Setup, tokens: float) -> float:
-    """How much longer each token takes in passes of this size. Half of the saturating size is still full speed."""
+    """The factor by which small passes slow each token down. It is 1 from half of `saturating_tokens` on."""
     return max(1.0, (1 + saturating_tokens(setup) / 16 / max(tokens, 1)) / (1 + 1 / 8))
 
 
@@ -101,7 +101,7 @@ class StepTime:
     cores: int
 
     def examples(self, setup: Setup) -> int:
-        """How many of a step's examples the busiest rank has, or its context group."""
+        """The number of a step's examples that the busiest rank or context group gets."""
         shares = setup.layout.world_size // setup.context_parallel
         return math.ceil(setup.job.train.global_batch_size / shares)
 
@@ -133,9 +133,8 @@ class StepTime:
         if setup.tile_tokens:  # The MLPs run once more, and all their passes in small parts.
             in_tiles = max(slowdown, _slowdown(setup, setup.tile_tokens))
             flops += 2 * _MLP_SHARE * shape.active_parameters * (in_tiles + 3 * (in_tiles - slowdown))
-        speed = (device.peak_flops(setup.precision) or _UNKNOWN_GPU_FLOPS[device.kind]) * _SHARE_OF_PEAK[
-            device.kind
-        ]
+        peak = device.peak_flops(setup.precision) or _UNKNOWN_GPU_FLOPS[device.kind]
+        speed = peak * _SHARE_OF_PEAK[device.kind]
         if device.kind == "cpu":
             speed /= setup.layout.processes_per_node
         return tokens * flops * _DEQUANTIZING[setup.job.model.quantization] / speed
@@ -174,7 +173,7 @@ class StepTime:
         )
 
     def seconds(self, setup: Setup, budget: int, checkpointed_layers: int) -> float:
-        """One optimizer step: compute, the communication that it hides in part, and what it waits for."""
+        """Estimates a step. Communication overlaps with compute, and 70% of the shorter is assumed to be hidden."""
         shape, group = setup.shape, setup.shard_group
         tokens = self.examples(setup) * self._own_tokens(self.lengths.mean) / setup.context_parallel
         micro_batches = self.micro_batches(setup, budget)
@@ -190,7 +189,6 @@ class StepTime:
         if setup.activation_offload:
             inputs = tokens * len(shape.layers) * shape.hidden_size * setup.element_bytes
             moving += 2 * inputs / (_PCIE_GB_PER_S * 1e9)
-        waiting = self._all_to_all(setup, tokens, micro_batches, checkpointed) + self._offload(
-            setup, micro_batches
-        )
+        waiting = self._all_to_all(setup, tokens, micro_batches, checkpointed)
+        waiting += self._offload(setup, micro_batches)
         return max(compute, moving) + _NOT_OVERLAPPED * min(compute, moving) + waiting

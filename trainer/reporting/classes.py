@@ -33,7 +33,7 @@ class ClassReport:
         return len({name for pair in self.confusions for name in pair})
 
     def share(self, reference: str, prediction: str) -> float:
-        """Of the rows of that reference, the share with that prediction."""
+        """The fraction of the rows with this reference that got this prediction."""
         total = sum(count for (gold, _), count in self.confusions.items() if gold == reference)
         return self.confusions[reference, prediction] / max(total, 1)
 
@@ -47,7 +47,7 @@ def _add(row: dict[str, Any], counts: ClassCounts, confusions: Counter[tuple[str
     elif isinstance(reference, list):
         counts.add(set(prediction) & set(reference), prediction, reference)
     elif isinstance(reference, str):
-        counts.add([reference] * (prediction == reference), [prediction], [reference])
+        counts.add({prediction} & {reference}, [prediction], [reference])
         confusions[reference, prediction] += 1
 
 

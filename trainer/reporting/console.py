@@ -62,7 +62,7 @@ class ProgressDisplay:
         return line
 
     def activity(self, current: Activity | None) -> None:
-        """Show work other than a step, as a `progress.Show`. Without any, the live line is the last step's again."""
+        """Show work other than a step. With None, the live line shows the last step again."""
         with self._lock, suppress(OSError, SystemExit):
             if self._live and current:
                 self._draw(str(current))
@@ -77,7 +77,7 @@ class ProgressDisplay:
             self._is_busy = current is not None
 
     def _is_due(self, current: Activity) -> bool:
-        """Whether a log gets a line. Of quick work that recurs or is part of other work, it gets one at most."""
+        """Whether to print a line for this activity. Quick work is announced at most once, and slow work repeatedly."""
         now = time.monotonic()
         is_slow = now - current.started >= _SLOW_SECONDS
         if current.title not in self._announced:
@@ -99,7 +99,7 @@ class ProgressDisplay:
         )
 
     def close(self) -> None:
-        """End the live line. That of a step stays on the screen."""
+        """End the live line. A step's line stays on the screen."""
         with self._lock:
             if self._bar:
                 with suppress(OSError, SystemExit):

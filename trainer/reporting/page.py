@@ -105,21 +105,18 @@ def _choices(plan: Plan) -> list[tuple[str, str, str]]:
 
 
 def _incidents(run: RunSummary) -> list[tuple[float, str]]:
-    found = [
-        (
-            e["time"],
-            f"Started again from step {e['step']}, as {e.get('backend')} on {e.get('world_size')} rank(s).",
-        )
-        for e in run.of("start")[1:]
-    ]
+    found = []
+    for event in run.of("start")[1:]:
+        layout = f"{event.get('backend')} on {event.get('world_size')} rank(s)"
+        found.append((event["time"], f"Started again from step {event['step']}, as {layout}."))
     for event in run.of("out_of_memory"):
         changes = {key: value for key, value in event.items() if key not in ("event", "step", "rank", "time")}
-        leaner = ", ".join(f"{key}={as_text(value)}" for key, value in changes.items())
-        found.append((event["time"], f"Out of memory at step {event.get('step')}; went on with {leaner}."))
+        settings = ", ".join(f"{key}={as_text(value)}" for key, value in changes.items())
+        found.append((event["time"], f"Out of memory at step {event.get('step')}; went on with {settings}."))
     found += [(e["time"], f"Requeued at step {e['step']}: {e['reason']}.") for e in run.of("requeue")]
     found += [(e["time"], f"Error: {e.get('message')}") for e in run.of("error")]
     if skipped := [event for event in run.of("step") if event.get("skipped")]:
-        steps = ", ".join(str(event["step"]) for event in skipped[:20]) + ", …" * (len(skipped) > 20)
+        steps = ", ".join(str(event["step"]) for event in skipped[:20]) + (", …" if len(skipped) > 20 else "")
         found.append(
             (skipped[0]["time"], f"Skipped for a loss or gradient that is not finite: step {steps}.")
         )

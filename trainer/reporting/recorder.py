@@ -69,7 +69,7 @@ class Recorder:
         self.event("stage", name=name, **values, seconds=round(time.perf_counter() - started, 3))
 
     def start(self, step: int, total_steps: int, saved_events: Sequence[Event] = (), **facts: Any) -> None:
-        """Record a start from `step`: `RunFolder.rewind` its events, and open the trackers."""
+        """Record a start from `step`. This drops the events of later steps, and opens the trackers."""
         self._total_steps = total_steps
         if self._display:
             self._run.rewind(step, saved_events, self.say)

@@ -168,10 +168,7 @@ def _samples(file: Path) -> list[dict[str, Any]]:
 
 
 def _samples_of(run: RunFolder) -> list[dict[str, Any]]:
-    """The first predictions, each with the `base_prediction` for its row if there is one.
-
-    Those of `shardrun eval` stand in where training wrote none.
-    """
+    """Return the run's first predictions, with the base model's if known. `shardrun eval`'s are the fallback."""
 
     def first(own: str, model: str) -> list[dict[str, Any]]:
         return _samples(run.path / own) or _samples(
@@ -220,22 +217,9 @@ def summarize(
         results = {
             split: found for split in splits if (found := read_json(run.path / f"{split}_results.json"))
         }
-        predictions = run.path / "eval_predictions.jsonl"
-        samples = _samples_of(run)
-        classes = class_report(predictions) if TASKS[all_keys[index]["task"]].has_classes else None
-        summaries.append(
-            RunSummary(
-                names[index],
-                run.path,
-                all_keys[index],
-                status,
-                run.read_plan(),
-                events,
-                results,
-                samples,
-                classes,
-            )
-        )
+        keys, plan, samples = all_keys[index], run.read_plan(), _samples_of(run)
+        classes = class_report(run.path / "eval_predictions.jsonl") if TASKS[keys["task"]].has_classes else None
+        summaries.append(RunSummary(names[index], run.path, keys, status, plan, events, results, samples, classes))
     return summaries
 
 

@@ -54,7 +54,9 @@ def find_second_model(job: Job, stored: RunIdentity | None = None) -> SecondMode
 
 
 def adapter_to_merge(job: Job, files: ModelFiles) -> tuple[Job, ModelSpec]:
-    """The job and the spec by which the adapter that `lora.fresh` merges is loaded as it was trained."""
+    """Returns the job and the spec that load the adapter which `lora.fresh` merges, with the settings it was trained
+    with.
+    """
     assert files.to_merge
     adapter, files = files.to_merge, files.unmerged()
     trained = trained_with(adapter)

@@ -66,7 +66,7 @@ def own_files(job: Job, run: RunFolder, stored: RunIdentity | None) -> ModelFile
 
 
 def starting_files(job: Job, run: RunFolder | None) -> ModelFiles:
-    """The files of the job's model. If `run` has begun from that model, they are those that it began from."""
+    """Finds the job's model. If `run` has already begun from that model, these are the files that it began from."""
     if run and has_begun(run) and run.job_file.is_file():
         own = run.read_job()
         if (own.model.name, own.model.base, is_fresh(own)) == (job.model.name, job.model.base, is_fresh(job)):

@@ -1,6 +1,5 @@
 """Streaming a file as text, whatever its compression, encoding and line ends."""
 
-import codecs
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -48,17 +47,14 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
 
 
 def choose_encoding(path: Path, declared: str | None, reading: Reading) -> str:
-    """Return the job's encoding for a file, or else the detected one. A doubtful choice gets a notice."""
+    """Return the encoding that the job declares, or else chardet's guess. A guess other than Unicode gets a notice."""
+    if declared:
+        return declared
     with open_bytes(path) as stream:
         guess = guess_encoding(stream)
-    if declared is None and not guess.is_unicode:
+    if not guess.is_unicode:
         reading.notify(guess.notice(path, _SET_ENCODING))
-    if declared and guess.is_unicode and guess.excerpt and "utf" not in codecs.lookup(declared).name:
-        reading.notify(
-            f"{path} is read as {declared}, as `encoding` says, but it looks like {guess.encoding}, "
-            f"which gives {guess.excerpt!r}. If that is right, set `encoding` for this file to that."
-        )
-    return declared or guess.encoding
+    return guess.encoding
 
 
 def _undecodable_line(path: Path, encoding: str) -> int:
@@ -116,8 +112,8 @@ def read_passages(path: Path, encoding: str, reading: Reading) -> Iterator[Row]:
             line += text.count("\n", 0, cut)
             text = text[cut:] + stream.read(cut)
     if text.strip():
-        text = text.rstrip() + "\n" * ("\n" in text[len(text.rstrip()) :])
-        yield Row({"text": text, LAST_PASSAGE: True}, line, "line")
+        ending = "\n" if "\n" in text[len(text.rstrip()) :] else ""
+        yield Row({"text": text.rstrip() + ending, LAST_PASSAGE: True}, line, "line")
 
 
 def _break_before(text: str, limit: int) -> int:

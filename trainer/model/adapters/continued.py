@@ -1,6 +1,6 @@
-"""Checks that a job can go on with the adapter that it names. That adapter keeps its own settings.
+"""Checks that a job can continue training the adapter that it names.
 
-A key that asks for anything else would have no effect, so it is refused. A run that has begun goes on as it began.
+That adapter keeps its own settings, so a `lora` key that asks for others is refused. A resumed run is not checked.
 """
 
 from typing import Any
@@ -31,7 +31,7 @@ def _adapted_by(config: LoraConfig, model: Any) -> set[str]:
 
 
 def _differing_key(model: Any, settings: Lora, saved: LoraConfig) -> str | None:
-    """A key that is not at its default, and that asks for something else than the adapter has."""
+    """Returns a `lora` key that the job sets to another value than the saved adapter has, if there is one."""
     saved_modules = saved.modules_to_save or []
     expert_ranks = {rank for pattern, rank in saved.rank_pattern.items() if "expert" in pattern}
     agrees = {

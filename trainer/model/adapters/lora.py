@@ -19,7 +19,7 @@ from shardrun.trainer.model.kernels.fused_lora import FusedLinear
 from shardrun.trainer.model.kernels.lora import set_fused
 from shardrun.trainer.model.moe.layout import listed_expert_paths, stacked_experts
 from shardrun.trainer.model.spec import ModelSpec
-from shardrun.trainer.util.errors import UserError
+from shardrun.trainer.util.errors import UserError, one_line
 
 
 def _embedding_names(model: Any) -> list[str]:
@@ -43,18 +43,15 @@ def _new_config(model: Any, spec: ModelSpec, settings: Lora, new_modules: Sequen
     if not spec.files.begun:
         _check_keys_apply(model, settings)
     check_names(model, "lora.modules_to_save", settings.modules_to_save)
-    # A task's head is small, and is trained in full.
-    heads = [
-        name
-        for name, part in model.named_children()
-        if part is not model.base_model and list(part.parameters())
-    ]
-    heads = [] if spec.generates else heads
-    saved = [
-        *settings.modules_to_save,
-        *heads,
-        *(name for name in new_modules if name.split(".")[0] not in heads),
-    ]
+    heads = []
+    if not spec.generates:  # A task's head is small, and is trained in full.
+        heads = [
+            name
+            for name, part in model.named_children()
+            if part is not model.base_model and list(part.parameters())
+        ]
+    others = [name for name in new_modules if name.split(".")[0] not in heads]
+    saved = [*settings.modules_to_save, *heads, *others]
     embeddings_saved = any(name.rpartition(".")[2] in saved for name in _embedding_names(model))
     if not spec.rules.only_projections:
         check_names(model, "lora.targets", named_targets(settings))
@@ -117,13 +114,13 @@ def add_adapter(model: Any, spec: ModelSpec, token_ids: Sequence[int], new_modul
         try:
             adapted = get_peft_model(model, config)
         except ValueError as error:
-            cause = " ".join(str(error).split())[:300].rstrip(".")
             remedy = "Give the model that it was made for." if spec.files.adapter else "Change lora.targets."
-            raise UserError(f"PEFT cannot put the adapter on {spec.files.name}: {cause}. {remedy}") from None
+            raise UserError(
+                f"PEFT cannot put the adapter on {spec.files.name}: {one_line(error)}. {remedy}"
+            ) from None
     if not isinstance(targets, str) and not spec.files.adapter and spec.rules.only_projections:
-        config.target_modules = (
-            targets  # PEFT shortens long lists to names that it reads otherwise on loading.
-        )
+        # PEFT shortens a long list to names that match other modules when the adapter is loaded.
+        config.target_modules = targets
     set_fused(adapted, spec.fused_lora)
     config.base_model_name_or_path, config.revision = spec.files.name, spec.files.revision
     return adapted

@@ -15,7 +15,7 @@ def _changes_head(spec: ModelSpec) -> bool:
 
 
 def config_for_head(config: LoraConfig, spec: ModelSpec) -> LoraConfig:
-    """Gives the adapter's config this task, for which PEFT trains the new head, and drops the old head from it."""
+    """Switches the adapter's config to this task, so that PEFT trains the new head and drops the old one."""
     if _changes_head(spec):
         config.task_type, config.ensure_weight_tying = spec.peft_type, False
         config.modules_to_save = [name for name in config.modules_to_save or () if name != _OLD_HEAD] or None

@@ -1,7 +1,8 @@
-"""Decides which embeddings a new adapter trains. Servers refuse an adapter with any, so it takes only those it must.
+"""Decides which embedding rows a new adapter trains. Servers refuse such an adapter, so it trains as few as it can.
 
-They are those of added tokens, and of a new chat template's tokens unless the model knows them. It knows the tokens of
-its own template if it was tuned for chat. Some base models ship a template too, so there the embeddings are looked at.
+It trains the rows of added tokens, and those of chat-template tokens that the model has not learned. A model that was
+tuned for chat has learned its own template's tokens. Some base models ship a template too, so their embeddings are
+inspected.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,7 @@ def _was_tuned_for_chat(spec: ModelSpec) -> bool:
 
 
 def _untrained(spec: ModelSpec, tokens: Sequence[int]) -> set[int]:
-    """Those of the tokens whose input or output embedding looks untrained. None do while the weights are not here."""
+    """Returns the tokens whose input or output embedding looks untrained. Before the download, it finds none."""
     rows, found = spec.config.get_text_config().vocab_size, set[int]()
     spare = [token for token in spec.tokenizer.hf.added_tokens_decoder if token < rows][:_ROWS_READ]
     others = sorted({*tokens, *spare, *range(len(spec.tokenizer.hf), rows)[:_ROWS_READ]})
@@ -43,12 +44,13 @@ def _untrained(spec: ModelSpec, tokens: Sequence[int]) -> set[int]:
             own = compared[others.index(token)]
             distances = (compared - own).norm(dim=1)
             distances[others.index(token)] = own.norm()
-            found |= {token} if distances.min() < _NEARLY * usual else set()
+            if distances.min() < _NEARLY * usual:
+                found.add(token)
     return found
 
 
 def tokens_to_train(spec: ModelSpec) -> tuple[int, ...]:
-    """The ids of the tokens whose embeddings train beside a new adapter. It is the same on every rank."""
+    """Returns the ids of the tokens whose embeddings are trained with a new adapter."""
     tokenizer = spec.tokenizer
     own = [token for token in tokenizer.trained_token_ids if token in tokenizer.own_special_ids]
     if not spec.rules.skips_known_tokens or not own:

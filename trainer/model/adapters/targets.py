@@ -33,9 +33,9 @@ def within_layer(path: str) -> str:
 
 
 def _shortened(paths: Collection[str], everything: Iterable[str]) -> list[str]:
-    """Names that match just these paths by PEFT's rule, which is by their ends.
+    """Returns short names that match exactly these paths. PEFT matches a name against the end of a path.
 
-    They keep the parent's name, since PEFT takes a bare `gate_proj` on some MoE models to mean the experts.
+    Each name keeps its parent's, since on some MoE models PEFT takes a bare `gate_proj` to mean the experts.
     """
     ends = {within_layer(path) for path in paths}
     others = [path for path in everything if path not in paths]
@@ -59,7 +59,7 @@ def named_targets(settings: Lora) -> list[str]:
 
 
 def why_no_experts(settings: Lora) -> str | None:
-    """The setting that PEFT does not offer for a mixture's experts, if the job has one."""
+    """Returns the job's LoRA setting that PEFT does not support on experts, if it has one."""
     return "dropout" if settings.dropout else "DoRA" if settings.variant == "dora" else None
 
 
@@ -74,7 +74,8 @@ def _expert_rank(model: Any, settings: Lora, wanted: bool) -> int:
                 f"Set {remedy} to 0."
             )
         return settings.expert_rank
-    return max(1, settings.r // layout.experts_per_token(model.config)) * (wanted and not obstacle)
+    # With `auto`, a token passes through about as much adapter as it would in a dense model.
+    return max(1, settings.r // layout.experts_per_token(model.config)) if wanted and not obstacle else 0
 
 
 def _matched(model: Any, patterns: Iterable[str], stacks: Collection[str]) -> set[str]:
@@ -108,7 +109,7 @@ def _named_modules(model: Any, named: list[str], matched: Collection[str], has_e
 
 
 def _spared(model: Any, named: list[str], adapted_layers: Callable[[], Collection[str]]) -> set[str]:
-    """The layers that are `left_alone`, except for those that the run already has adapters on."""
+    """Returns the `left_alone` layers, except those that already have adapters in this run's checkpoints."""
     if not (layers := left_alone(model)):
         return set()
     spared = layers.keys() - adapted_layers()
@@ -163,7 +164,9 @@ def target_options(
             "lora.targets names nothing that text reaches and that can be adapted. Remove the key."
         )
     parameters = _shortened(set(stacks), (name for name, _ in model.named_parameters()))
-    patterns = [*map(re.escape, parameters), *[r"experts\..*"] * bool(listed and rank)]
+    patterns = list(map(re.escape, parameters))
+    if listed and rank:
+        patterns.append(r"experts\..*")
     # This alpha gives the experts' adapters the scale of the others.
     alpha = settings.alpha * math.sqrt(rank / settings.r) if settings.variant == "rslora" else None
     return {

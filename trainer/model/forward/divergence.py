@@ -8,7 +8,15 @@ from torch.nn.functional import cross_entropy
 
 from shardrun.trainer.model.forward.label_logits import LabelLogits
 from shardrun.trainer.model.kernels.cpu_matmul import matmul
-from shardrun.trainer.model.kernels.head_chunks import divergence_chunk_labels
+from shardrun.trainer.model.kernels.head import loss_chunk_labels
+
+DIVERGENCE_COPIES = 8
+"""How many fp32 copies of a chunk of logits are alive while the divergence between two models is taken."""
+
+
+def divergence_chunk_labels(vocabulary: int, device_kind: str) -> int:
+    """How many labels one chunk holds where a student's and a teacher's logits are compared."""
+    return loss_chunk_labels(vocabulary, device_kind, fused=False) // 4
 
 
 class _WithGradients(torch.autograd.Function):

@@ -32,7 +32,7 @@ def longest_packable(config: Any) -> int | None:
 
 
 def packing_obstacle(model: Any, longest: int = 0) -> str | None:
-    """Why the model must not run packed, for the reasons that two short examples cannot show."""
+    """Returns a reason from the config why the model must not run packed. The packing check cannot find these."""
     if has_adapted_head(model):
         return "its output head has an adapter"
     if (longest_packable(model.config) or longest) < longest:

@@ -13,13 +13,11 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class SeparateStates:
-    """Hooks each mixer (see `model.recurrent`) so that it starts afresh at every example. There are two ways.
+    """Hooks each mixer (see `model.recurrent`) so that it starts afresh at every example of a packed row.
 
-    With `Packing.state_kernels`, the mixer is told where the examples start, which its GPU kernels accept. Otherwise its
-    input, (1, tokens, hidden_size), is laid out as a batch, (examples, longest, hidden_size), and its output is packed
-    again. A causal mixer never looks at the padding on the right, so that is exact for any of them.
-
-    Either way it is called once, as sharding needs. Without a `packing` argument the model runs as usual.
+    With `Packing.state_kernels`, its GPU kernels are told where the examples start. Otherwise its input is laid out as
+    a right-padded batch, and its output is packed again, which is exact for any causal mixer. Either way it is called
+    once, as sharding needs. Without a `packing` argument the model runs as usual.
     """
 
     def __init__(self) -> None:

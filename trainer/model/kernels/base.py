@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -90,7 +90,7 @@ class Kernel:
     """Yields the result of `Checker.compare` for each size and variant in the model. It needs no other rank."""
     install: Callable[[Any], None]
     """Makes the model use the kernel. It must not rename any parameter."""
-    cost: Cost = Cost()
+    cost: Cost = field(default_factory=Cost)
     needs_liger: bool = False
     """Whether it runs only on a GPU with liger-kernel. It imports Liger at its first call, inside its check."""
     quantizations: tuple[str, ...] = ("none", "4bit", "8bit")

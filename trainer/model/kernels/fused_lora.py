@@ -12,18 +12,9 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from shardrun.trainer.model.adapters.dora import base_matrix, row_norms
+from shardrun.trainer.model.adapters.dora import base_matrix, frozen_matrix, row_norms
 from shardrun.trainer.model.adapters.frozen_sum import FrozenSum, compute_dtype, frozen_sum
 from shardrun.trainer.model.kernels.cpu_matmul import matmul, uses_onednn
-
-
-def frozen_matrix(weight: Tensor, quant_state: Any) -> Tensor:
-    """The (outputs, inputs) matrix, dequantized if `quant_state` is not None."""
-    if quant_state is None:
-        return weight
-    from bitsandbytes.functional import dequantize_4bit
-
-    return dequantize_4bit(weight.data.view(-1, 1), quant_state)
 
 
 def _summed(x: Tensor, matrix: Tensor, narrow: Tensor, up: Tensor) -> Tensor:
@@ -91,8 +82,8 @@ def _has_known_forward(layer: nn.Module) -> bool:
 class FusedLinear(lora.Linear):
     """PEFT's LoRA layer, which runs `LoraMatmul` while `lora_fused` is set.
 
-    Trained biases, 8-bit weights, `Conv1D` and DoRA take separate steps, as does every layer without `lora_fused`. In 16
-    bits those steps also round the sum once. Several, merged or disabled adapters and other variants run PEFT's code.
+    Otherwise it takes separate steps, which also round the sum only once. So do trained biases, 8-bit weights, `Conv1D`
+    and DoRA. Several, merged or disabled adapters run PEFT's own code.
     """
 
     lora_fused = True
@@ -109,11 +100,8 @@ class FusedLinear(lora.Linear):
             return self._dora(x, name)
         if self.lora_fused and self._can_fuse(name):
             dropout = getattr(self.lora_dropout[name], "p", 0.0) if self.training else 0.0
-            down, up, state = (
-                self.lora_A[name].weight,
-                self.lora_B[name].weight,
-                getattr(base, "quant_state", None),
-            )
+            down, up = self.lora_A[name].weight, self.lora_B[name].weight
+            state = getattr(base, "quant_state", None)
             return LoraMatmul.apply(x, down, up, base.weight, state, base.bias, self.scaling[name], dropout)
         if self.lora_variant or compute_dtype(x) == torch.float32:
             return super().forward(x, *args, **kwargs)
@@ -145,7 +133,7 @@ class FusedLinear(lora.Linear):
         return exact + (loose - loose.detach())  # The value of `exact`, with the gradients of `loose`.
 
     def _dora(self, x: Tensor, name: str) -> Tensor:
-        """Like PEFT, it leaves the input of `W x` whole, and applies dropout to that of everything added to it."""
+        """Computes DoRA. As in PEFT, dropout applies to the input of the added terms, and not to that of `W x`."""
         base, down, up = self.base_layer, self.lora_A[name], self.lora_B[name]
         result, kept = base(x), self.lora_dropout[name](x)
         frozen = result if kept is x else base(kept)

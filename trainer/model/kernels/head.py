@@ -12,10 +12,16 @@ from torch import Tensor
 
 from shardrun.trainer.model.adapters.frozen_sum import compute_dtype
 from shardrun.trainer.model.kernels.cpu_matmul import matmul
-from shardrun.trainer.model.kernels.head_chunks import loss_chunk_labels
 
 CrossEntropyKernel = Callable[[Tensor, Tensor, float | None, bool], Tensor]
 """A fused replacement for `_cross_entropy` that takes logits in the compute dtype."""
+
+
+def loss_chunk_labels(vocabulary: int, device_kind: str, fused: bool) -> int:
+    """The number of labels in one chunk of logits. A fused loss needs no fp32 copy, so it takes twice as many."""
+    if device_kind == "cpu":
+        return max(64, 2**24 // vocabulary)
+    return max(256, (2**28 if fused else 2**27) // vocabulary)
 
 
 class LogitRule(NamedTuple):

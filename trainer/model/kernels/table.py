@@ -1,4 +1,7 @@
-"""The table of fused kernels. Each is checked before it is installed, and left out if it fails on any rank."""
+"""The table of fused kernels. Each is checked before it is installed, and left out if it fails on any rank.
+
+RoPE is not fused, because Transformers applies it in a function that only a patch could replace.
+"""
 
 from collections.abc import Collection
 from typing import Any

@@ -51,7 +51,7 @@ class Placement:
                 )
 
     def _agreed(self, value: T) -> T:
-        """The value of the rank that has the weights."""
+        """Returns rank 0's value if it broadcasts the weights, and otherwise this rank's own."""
         return self._ranks.broadcast(value) if self._broadcast else value
 
     def _moved(self, tensor: torch.Tensor, dtype: torch.dtype, copy: bool) -> torch.Tensor:
@@ -109,7 +109,9 @@ class Placement:
             start_magnitudes(modules)
 
     def _to_quantize(self) -> set[str]:
-        """Of a checkpoint that is used as it is stored, the linear layers that it left in 16 bits stay so."""
+        """The paths of the layers to quantize. Layers that a pre-quantized checkpoint left in 16 bits are not among
+        them.
+        """
         paths = quantizable(self._model, self._spec) if self._quantization != "none" else []
         if self._spec.keeps_stored_quantization:
             paths = [path for path in paths if hasattr(self._model.get_submodule(path), "deferred")]

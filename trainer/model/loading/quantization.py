@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from shardrun.trainer.model.adapters.dora import base_matrix
+
 
 def matrix_of(module: Any) -> torch.Tensor:
     """The layer's weight as (outputs, inputs). GPT-2's `Conv1D` stores it transposed."""
@@ -68,13 +70,6 @@ def as_stored(
 
 def round_trip(module: nn.Module, kind: str, dtype: torch.dtype) -> None:
     """Quantizes and dequantizes a layer in place, which gives it the values that quantized training used."""
-    import bitsandbytes as bnb
-
-    module.to(dtype)
-    weight = quantized(module, kind, dtype).weight
-    if kind == "4bit":
-        values = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
-    else:
-        values = bnb.functional.int8_vectorwise_dequant(weight.data, weight.SCB)
+    values = base_matrix(quantized(module.to(dtype), kind, dtype))
     values = values.T if isinstance(module, Conv1D) else values
     module.weight = nn.Parameter(values.to(dtype).contiguous(), requires_grad=False)

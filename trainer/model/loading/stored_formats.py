@@ -31,7 +31,7 @@ class StoredTensor(NamedTuple):
 
 
 class Deferred(NamedTuple):
-    """A weight that has to be computed from the checkpoint's tensors, which waits until its layer is needed."""
+    """A weight that must be computed from the checkpoint's tensors. That is put off until its layer is placed."""
 
     shape: tuple[int, ...]
     load: Callable[[torch.dtype], Tensor]
@@ -53,7 +53,7 @@ def take_quantization(config: Any, name: str) -> dict[str, Any]:
 
 
 def bitsandbytes_kind(stored: Mapping[str, Any]) -> str | None:
-    """The `model.quantization` under which the stored weights are used as they are, if there is one."""
+    """Returns `4bit` or `8bit` for a checkpoint that bitsandbytes quantized, and otherwise None."""
     return next((kind for kind in ("4bit", "8bit") if stored.get(f"load_in_{kind}")), None)
 
 

@@ -61,9 +61,8 @@ def defer_stacks(tensors: dict[str, StoredTensor], deferred: dict[str, Deferred]
     blocks: dict[str, dict[str, dict[int, str]]] = {}
     for name in (*tensors, *deferred):
         if match := _ONE_EXPERT.fullmatch(name):
-            blocks.setdefault(match[1], {}).setdefault(_PROJECTIONS.get(match[3], match[3]), {})[
-                int(match[2])
-            ] = name
+            projection = _PROJECTIONS.get(match[3], match[3])
+            blocks.setdefault(match[1], {}).setdefault(projection, {})[int(match[2])] = name
 
     def weight(name: str) -> Deferred:
         return deferred.get(name) or Deferred(tensors[name].shape, partial(_cast, tensors[name]))
@@ -85,7 +84,7 @@ def defer_stacks(tensors: dict[str, StoredTensor], deferred: dict[str, Deferred]
 
 
 def placeholders(deferred: Mapping[str, Deferred], dtype: torch.dtype) -> dict[str, Tensor]:
-    """One NaN for each weight in a layer, broadcast to its shape. The others, such as embeddings, are loaded."""
+    """Gives each weight inside a layer one broadcast NaN. Other weights, such as embeddings, are loaded."""
     return {
         name: torch.full((), torch.nan, dtype=dtype).expand(weight.shape)
         if _FROM_LAYER_NUMBER.search(name)
@@ -123,7 +122,7 @@ def load_deferred(module: nn.Module, dtype: torch.dtype, skips_trained: bool = F
 
 
 def restore_wide_tensors(model: nn.Module, tensors: Mapping[str, StoredTensor]) -> None:
-    """Undoes the rounding of the fp32 tensors in the layers of a 16-bit checkpoint, such as decays and norms."""
+    """Reloads the tensors that a 16-bit checkpoint stores in fp32, such as decays and norms, which loading rounded."""
 
     def key(name: str, shape: Sequence[int]) -> tuple[Any, ...]:
         return *_FROM_LAYER_NUMBER.findall(name), tuple(shape)
@@ -132,7 +131,7 @@ def restore_wide_tensors(model: nn.Module, tensors: Mapping[str, StoredTensor]) 
     for name, tensor in tensors.items():
         if tensor.dtype == "F32":
             wide.setdefault(key(name, tensor.shape), []).append(tensor)
-    for name, loaded in (*model.named_parameters(), *model.named_buffers()) if wide else ():
+    for name, loaded in (*model.named_parameters(), *model.named_buffers()):
         if loaded.dtype in (torch.bfloat16, torch.float16):
             for values in (tensor.read() for tensor in wide.get(key(name, loaded.shape), ())):
                 if torch.equal(values.to(loaded.dtype), loaded):

@@ -5,14 +5,11 @@ from typing import Any
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 
-from shardrun.trainer.model.moe.experts import StackAdapter
+from shardrun.trainer.model.moe.grouped_matmul import StackAdapter
 
 
 class AdaptedExperts(ParamWrapper):
-    """Takes the place of the outermost of PEFT's nested wrappers, of which each stack has one.
-
-    It hands all their matrices to the experts, and never adds them to the weights.
-    """
+    """Replaces PEFT's nested wrappers, one for each stack. It passes their matrices to the experts, unmerged."""
 
     def __init__(self, wrapper: ParamWrapper) -> None:
         nn.Module.__init__(self)

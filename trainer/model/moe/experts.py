@@ -1,14 +1,14 @@
-"""One module for the stacked experts of every family: plain or quantized, frozen or trained, with LoRA or without.
+"""One module for the stacked experts of every family, quantized or not, with or without LoRA.
 
-PEFT adds an adapter to the whole stack in each pass, which a quantized stack rules out. Here each token goes
-through its own expert's two narrow matrices instead. The adapter's parameters stay PEFT's, under PEFT's names, so
-saving and merging are PEFT's too.
+PEFT adds an adapter to the whole stack in each pass, which is impossible for a quantized stack. Here each token goes
+through its own expert's two low-rank matrices instead. The adapter's parameters keep PEFT's names, so PEFT saves and
+merges them. Experts in an unknown layout run their own code, unquantized.
 """
 
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,19 +16,9 @@ from torch.nn import functional
 
 from shardrun.trainer.batching.packing import copy_rows
 from shardrun.trainer.model.adapters.frozen_sum import compute_dtype
-from shardrun.trainer.model.moe.grouped_matmul import ALIGNMENT, Groups, LowRank, StackMatmul
+from shardrun.trainer.model.moe.grouped_matmul import ALIGNMENT, Groups, LowRank, StackAdapter, StackMatmul
 from shardrun.trainer.model.moe.layout import experts_per_token, stacked_experts, stacks_of
 from shardrun.trainer.model.moe.quantized_stack import BLOCK, QuantizedStack
-
-
-class StackAdapter(NamedTuple):
-    """PEFT's LoRA matrices for one stack."""
-
-    a: Tensor
-    """(experts * rank, inputs), with the rank varying fastest."""
-    b: Tensor
-    """(outputs, rank * experts), with the expert varying fastest."""
-    scale: float
 
 
 class Experts(nn.Module):
@@ -106,9 +96,8 @@ class Experts(nn.Module):
         device, width = hidden_states.device.type, hidden_states.shape[-1]
         dtype = compute_dtype(hidden_states)
         rows = hidden_states.reshape(-1, width).to(dtype)
-        if (
-            top_k_index is None
-        ):  # A token's rows for the experts that it did not choose are zero, and stay so.
+        if top_k_index is None:
+            # A token's rows for the experts that it did not choose are zero, and stay so.
             sizes = torch.linalg.vector_norm(rows.detach(), torch.inf, dim=1).view(self.count, -1)
             top_k_index = sizes.T.topk(self._per_token).indices
         if self.on_routing:
@@ -178,7 +167,7 @@ def replaceable_experts(model: Any) -> dict[str, Experts]:
 
 
 def install_experts(model: Any) -> None:
-    """Swaps `Experts` in, together with a wrapper that hands it any adapters."""
+    """Replaces the model's experts by `Experts`, and PEFT's wrappers around them by `AdaptedExperts`."""
     for path, experts in replaceable_experts(model).items():
         model.set_submodule(path, experts)
         outermost = path.partition(".base_layer")[0]

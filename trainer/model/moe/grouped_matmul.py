@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cache, cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,16 @@ _JOINED_AT_ONCE = 2**26
 
 LowRank = tuple[Tensor, Tensor]
 """An adapter's term, as its two factors: (rows, rank), and (experts, rank, outputs)."""
+
+
+class StackAdapter(NamedTuple):
+    """PEFT's LoRA matrices for one stack."""
+
+    a: Tensor
+    """(experts * rank, inputs), with the rank varying fastest."""
+    b: Tensor
+    """(outputs, rank * experts), with the expert varying fastest."""
+    scale: float
 
 
 @cache
@@ -67,7 +77,7 @@ class Groups:
         return result
 
     def _rows_by_expert(self, first: int, last: int, step: int = 1) -> Iterator[tuple[int, slice]]:
-        """Each `step` experts that have rows, and those rows. Both are counted from the expert `first`."""
+        """Yields each run of `step` experts that has rows, with its rows. Both are counted from expert `first`."""
         offset = self.bounds[first]
         for expert in range(first, last, step):
             start, end = self.bounds[expert], self.bounds[min(expert + step, last)]
@@ -75,10 +85,10 @@ class Groups:
                 yield expert - first, slice(start - offset, end - offset)
 
     def matmul_onto(self, rows: Tensor, matrices: Tensor, low_rank: LowRank, first: int = 0) -> Tensor:
-        """`matmul`, plus that of an adapter's factors. In 16 bits the sum is rounded once: see `frozen_sum`.
+        """Returns `matmul` plus an adapter's low-rank term. In 16 bits the sum is rounded once, as in `frozen_sum`.
 
-        A grouped matmul cannot accumulate onto a result. So either each expert's own matmul does, or the factors are
-        joined to the rows and the matrices, which makes one matmul of both.
+        A grouped matmul cannot accumulate onto a result. So either it loops over the experts with `addmm_`, or it
+        concatenates the adapter's factors to the rows and the matrices and makes one larger matmul.
         """
         narrow, second = low_rank
         last = first + len(matrices)

@@ -53,9 +53,9 @@ class QuantizedStack:
     def parts(
         self, packed: Tensor, dtype: torch.dtype, bounds: list[int] | None = None
     ) -> Iterator[tuple[int, Tensor]]:
-        """Yields the first expert of each few, and their dequantized matrices: (few, rows, columns).
+        """Dequantizes a few experts at a time. Yields the first one's index, and their (few, rows, columns) matrices.
 
-        With `bounds`, where each expert's tokens start and the last one's end, those without tokens are left out.
+        `bounds` are the offsets of each expert's tokens. If they are given, experts without tokens are skipped.
         """
         from bitsandbytes import functional
 

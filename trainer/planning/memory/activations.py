@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardrun.trainer.model.kernels.head_chunks import loss_chunk_labels
+from shardrun.trainer.model.kernels.head import loss_chunk_labels
 from shardrun.trainer.planning.memory.shape import MicroBatchShape, ModelShape
 from shardrun.trainer.planning.settings import Setup
 
@@ -23,9 +23,9 @@ class ActivationPeaks(NamedTuple):
 
 
 def attention_widths(shape: ModelShape, context_parallel: int) -> tuple[float, float]:
-    """The elements of queries, and of keys and values, that the busiest context rank gets for each token of its own.
+    """The width of the queries, and of the keys and values, that the busiest context rank receives per token.
 
-    They exceed the model's own widths where the heads do not divide evenly, or key heads are copied.
+    They exceed the model's own widths if the heads do not divide evenly among the ranks, or key heads are copied.
     """
     heads, served = -(-shape.heads // context_parallel), max(1, shape.heads // shape.key_value_heads)
     aligned = shape.heads % context_parallel == 0 and (heads % served == 0 or served % heads == 0)
@@ -37,7 +37,7 @@ def attention_widths(shape: ModelShape, context_parallel: int) -> tuple[float, f
 
 
 def _attention_copies(setup: Setup, load: MicroBatchShape) -> float:
-    """What a layer's attention keeps beyond the trace: for shared prefixes, and from the all-to-all."""
+    """The bytes that attention saves beyond the trace: copies of shared prefixes, and the all-to-all's results."""
     shape = setup.shape
     elements: float = load.copied_keys * shape.key_value_width
     if setup.context_parallel > 1:

@@ -50,12 +50,8 @@ class ModelStateBytes(NamedTuple):
 def model_state(setup: Setup) -> ModelStateBytes:
     """Predicts one rank's weights, gradients and optimizer state under the layout's sharding and offload."""
     shape, layout, size = setup.shape, setup.layout, setup.element_bytes
-    total, ranks, backend, optimizer = (
-        shape.weights,
-        setup.shard_group if layout.shards_weights else layout.world_size,
-        layout.traits,
-        setup.job.optimizer_traits,
-    )
+    total, backend, optimizer = shape.weights, layout.traits, setup.job.optimizer_traits
+    ranks = setup.shard_group if layout.shards_weights else layout.world_size
     trained = total.trainable
     optimizer_state = 4.0 * shape.factored_moments if optimizer.factored else optimizer.state_bytes * trained
     layer = max(shape.kinds_of_layer, key=setup.gathered_bytes, default=shape.outer)
@@ -86,10 +82,8 @@ def model_state(setup: Setup) -> ModelStateBytes:
     else:
         # In fp32, stage 3 steps its shard of the weights itself, and keeps no second copy.
         own_copy = size < 4 or not backend.shards_weights or layout.offload != "none"
-        weights, optimizer_state = (
-            setup.gathered_bytes(total),
-            (optimizer_state + 4 * trained * own_copy) / ranks,
-        )
+        weights = setup.gathered_bytes(total)
+        optimizer_state = (optimizer_state + 4 * trained * own_copy) / ranks
         gradients = gradients / ranks if backend.shards_gradients else gradients
         buffers += 2 * 4 * min(shape.hidden_size**2, trained)
         update = 4 * trained / ranks

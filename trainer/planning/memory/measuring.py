@@ -34,6 +34,7 @@ from shardrun.trainer.planning.memory.shape import (
     ParameterCounts,
 )
 from shardrun.trainer.planning.memory.tracing import Tracer
+from shardrun.trainer.util.errors import first_line
 
 log = logging.getLogger(__name__)
 
@@ -149,7 +150,7 @@ def measure_modules(model: Any, layers: Sequence[nn.Module], quantized_names: Co
         fused_activations = {variant: tracer.trace(*variant, packed) for variant in variants if swaps}
     except Exception as error:  # The forward pass may be anyone's code. The plan reports the failure.
         log.info("Tracing the model failed", exc_info=True)
-        failure = f"{type(error).__name__}: {error}".splitlines()[0]
+        failure = f"{type(error).__name__}: {first_line(error)}"
         activations = {
             (numerics, fused): _estimated(layers, hidden, heads, 4 if numerics == "fp32" else 2, fused)
             for numerics, fused in variants

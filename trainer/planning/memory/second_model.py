@@ -5,14 +5,14 @@ from dataclasses import replace
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Memory
 from shardrun.trainer.config.second_model import can_be_sharded, frozen_job, second_model_settings
-from shardrun.trainer.model.kernels.head_chunks import DIVERGENCE_COPIES, divergence_chunk_labels
+from shardrun.trainer.model.forward.divergence import DIVERGENCE_COPIES, divergence_chunk_labels
 from shardrun.trainer.planning.memory.estimate import ModelStateBytes, predict_memory
 from shardrun.trainer.planning.memory.shape import MicroBatchShape, ModelShape
 from shardrun.trainer.planning.settings import Setup
 
 
 def with_second_model(memory: Memory, setup: Setup, load: MicroBatchShape) -> Memory:
-    """Adds the second model, if the job has one, to the memory that training its own takes.
+    """Adds the job's teacher or reference, if it has one, to the memory estimate.
 
     A teacher is on the device throughout. A reference is loaded first and freed again, so the larger peak counts.
     Either is sharded if the layout shards weights.

@@ -7,7 +7,7 @@ from operator import add
 from typing import Literal
 
 Numerics = Literal["fp32", "autocast", "half"]
-"""`autocast` has fp32 trained weights and 16-bit products; `half` has 16-bit weights throughout."""
+"""`autocast` has fp32 trained weights and 16-bit matmuls; `half` has 16-bit weights throughout."""
 
 
 @dataclass(frozen=True)
@@ -135,9 +135,9 @@ class ModelShape:
     activations: dict[tuple[Numerics, bool], Activations]
     """The activations for each `Numerics`, with fused attention (True) and without."""
     fused_activations: dict[tuple[Numerics, bool], Activations] = field(default_factory=dict)
-    """The same with fused norms and gated activations. Empty if the model has neither."""
+    """The activations with fused norms and gated activations. Empty if the model has neither."""
     fusable: tuple[str, ...] = ()
-    """The kernels that the model has modules for, apart from the loss's."""
+    """The names of the `KERNELS` that apply to this model."""
     key_value_width: int = 0
     """Elements of one token's keys and values in one layer."""
     heads: int = 1
@@ -158,7 +158,7 @@ class ModelShape:
     largest_expert: int = 0
     """The number of elements in the largest quantizable matrix of one expert."""
     largest_stack: int = 0
-    """The same for that projection of all of a layer's experts."""
+    """The number of elements in the largest quantizable stack of experts."""
     packing_obstacle: str | None = None
     """Why the model must run padded, whatever the lengths."""
     longest_packable: int | None = None
@@ -174,7 +174,7 @@ class ModelShape:
     state_chunk: int = 1
     """The number of tokens that such a model rounds each sequence up to a multiple of."""
     adapted: dict[str, int] = field(default_factory=dict)
-    """As `Plan.adapted`."""
+    """The rank of the adapters on each kind of weight."""
     notes: dict[str, str] = field(default_factory=dict)
     """What the plan says about the model's special parts, as entries of its `reasons`."""
     warnings: tuple[str, ...] = ()

@@ -1,7 +1,7 @@
 """What a model's own forward and backward passes hold in memory, found without its weights.
 
 The model runs on the CPU, on one short example, with hollow weights: one zero, broadcast to the
-weight's shape. Products with them are skipped. Code that reads values, such as a router, still runs,
+weight's shape. Matmuls with them are skipped. Code that reads values, such as a router, still runs,
 which it would not on the meta device. The example's length is a prime that divides no other size,
 so a tensor's size tells how it grows with the batch. A hybrid's mixers pad a sequence to whole chunks, which would
 hide that, so they are given whole chunks, and all that they allocate is taken to grow with the length.
@@ -142,9 +142,11 @@ class _LiveTensors(TorchDispatchMode):
 class _MixerLength:
     """Hooks that run a mixer on whole chunks of tokens, and tell `memory` while it does."""
 
-    def __init__(self, mixer: nn.Module, memory: _LiveTensors, stack: ExitStack) -> None:
+    def __init__(self, mixer: nn.Module, memory: _LiveTensors) -> None:
         self.length, self._memory = max(128, chunk_length([mixer])), memory
         self.weight_shapes = [sorted(parameter.squeeze().shape) for parameter in mixer.parameters()]
+
+    def install(self, mixer: nn.Module, stack: ExitStack) -> None:
         stack.enter_context(mixer.register_forward_pre_hook(self._lengthen, with_kwargs=True))
         stack.enter_context(mixer.register_forward_hook(self._shorten))
 
@@ -173,7 +175,7 @@ def _kept_by_state_kernels(mixers: Sequence[nn.Module], element_bytes: int) -> M
 
 
 class _Attention(TorchFunctionMode):
-    """Runs the model's attention as a fused kernel or as plain products, whichever is asked about."""
+    """Runs the model's attention as a fused kernel or as plain matmuls, whichever is asked about."""
 
     def __init__(self, fused: bool) -> None:
         super().__init__()
@@ -277,7 +279,7 @@ class _SavedTensors:
 
 
 def _kind(layer: nn.Module) -> tuple[Any, ...]:
-    """What tells a layer from one that behaves otherwise: its parameters, and its modules' flags and names."""
+    """Returns a key that is equal for layers that behave alike: their parameters' shapes and their modules' flags."""
     flags = (v for module in layer.modules() for v in vars(module).values() if isinstance(v, bool | str))
     return tuple((p.shape, p.requires_grad) for p in layer.parameters()), tuple(flags)
 
@@ -343,7 +345,9 @@ class Tracer:
             return reached.hidden
 
     def trace(self, numerics: Numerics, fused: bool, packed: bool = False) -> Activations:
-        """The activations under these numerics, with eager attention or a fused one: its own, or the `packed` one."""
+        """Measures the activations. Attention is eager unless `fused`, and with `packed` the fused one is the packed
+        one.
+        """
         if numerics == "autocast" and self._only_adapters_train:
             numerics = "half"
         if (numerics, fused) not in self._traces and fused and packed:
@@ -366,7 +370,7 @@ class Tracer:
                 layer.forward = trace.watched(index, layer.forward, self._kinds[index])
                 stack.callback(delattr, layer, "forward")
                 for mixer in self._mixers[index]:
-                    _MixerLength(mixer, memory, stack)
+                    _MixerLength(mixer, memory).install(mixer, stack)
                 for module in tileable(layer):
                     stack.enter_context(module.register_forward_pre_hook(trace.enter_tileable))
                     stack.enter_context(module.register_forward_hook(trace.leave_tileable))

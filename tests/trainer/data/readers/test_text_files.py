@@ -92,9 +92,8 @@ def test_a_named_encoding_leaves_no_byte_order_mark(folder, encoding):
     assert read(folder / "marked.txt", f"\ufeff{CZECH}".encode(encoding), encoding)[0] == CZECH
 
 
-def test_a_utf8_file_under_a_key_for_another_encoding_gets_a_notice(folder):
-    _, (notice,) = read(folder / "other.txt", RUSSIAN.encode(), "cp1251")
-    assert "looks like utf-8" in notice
+def test_a_named_encoding_is_used_without_any_detection(folder):
+    assert read(folder / "other.txt", RUSSIAN.encode(), "cp1251") == (RUSSIAN.encode().decode("cp1251"), [])
     assert read(folder / "other.txt", ASCII.encode(), "cp1251") == (ASCII, [])
 
 
