@@ -1,6 +1,5 @@
 """Scores a split, and writes the predictions behind the scores."""
 
-from shardrun.trainer.evaluation.metrics import Metric, Scored
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ import numpy as np
 
 from shardrun.trainer.data.examples import Split, examples_by_row, group_sources, read_group
 from shardrun.trainer.evaluation.hooks import Hooks, sampling
+from shardrun.trainer.evaluation.metrics import Metric, Scored
 from shardrun.trainer.evaluation.predictor import Predictor, TextGenerator
 from shardrun.trainer.evaluation.runner import Runner
 from shardrun.trainer.objectives.base import Objective

@@ -218,8 +218,12 @@ def summarize(
             split: found for split in splits if (found := read_json(run.path / f"{split}_results.json"))
         }
         keys, plan, samples = all_keys[index], run.read_plan(), _samples_of(run)
-        classes = class_report(run.path / "eval_predictions.jsonl") if TASKS[keys["task"]].has_classes else None
-        summaries.append(RunSummary(names[index], run.path, keys, status, plan, events, results, samples, classes))
+        classes = (
+            class_report(run.path / "eval_predictions.jsonl") if TASKS[keys["task"]].has_classes else None
+        )
+        summaries.append(
+            RunSummary(names[index], run.path, keys, status, plan, events, results, samples, classes)
+        )
     return summaries
 
 

@@ -62,7 +62,9 @@ def test_background_saves_are_decided_again_with_the_new_plans_memory():
 
 
 def test_generation_follows_the_plan_that_a_lack_of_memory_left(tiny_llama, chats, tmp_path, monkeypatch):
-    job = tiny_job(tiny_llama, chats, tmp_path / "run", execution__micro_batch_tokens=64, eval__max_new_tokens=4)
+    job = tiny_job(
+        tiny_llama, chats, tmp_path / "run", execution__micro_batch_tokens=64, eval__max_new_tokens=4
+    )
     RunFolder.of(job).write_job(job)
     resolved, ranks = resolve(job), Ranks()
     live = LivePlan(job, resolved.workload, SINGLE, ranks, print, trains=True)
