@@ -230,21 +230,20 @@ class _SavedTensors:
         self.results: weakref.WeakSet[Any] = weakref.WeakSet()
         """The storages of the `Recomputable` modules' results."""
         self.outside = self.all_saved = MemoryCost()
-        self._seen: set[int] = set()
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()  # Not addresses, which a later tensor may reuse.
         self._index: int | None = None
         self._kinds: dict[Any, tuple[int, Any]] = {}
 
     def pack(self, tensor: torch.Tensor) -> torch.Tensor:
-        address = tensor.untyped_storage().data_ptr()
-        if address not in self._seen:
-            self._seen.add(address)
-            cost = self.memory.live.get(address, MemoryCost())
+        if (storage := tensor.untyped_storage()) not in self._seen:
+            self._seen.add(storage)
+            cost = self.memory.live.get(storage.data_ptr(), MemoryCost())
             self.all_saved += cost
             if self._index is None:
                 self.outside += cost
             else:
                 self.saved[self._index] += cost
-                self.recomputable[self._index] += cost * (tensor.untyped_storage() in self.results)
+                self.recomputable[self._index] += cost * (storage in self.results)
                 self.in_mixers[self._index] += cost * bool(self.memory.mixer)
                 self.in_tiles[self._index] += cost * self._in_tile
         return tensor.detach()
@@ -253,7 +252,7 @@ class _SavedTensors:
         """A forward pre-hook. In tiles, the module keeps its input and nothing else."""
         if self._index is not None and len(args) == 1:
             self._in_tile = True
-            if args[0].untyped_storage().data_ptr() not in self._seen:
+            if args[0].untyped_storage() not in self._seen:
                 self.in_tiles[self._index] += self.memory.cost(args[0].nbytes) * -1
 
     def leave_tileable(self, *_: Any) -> None:

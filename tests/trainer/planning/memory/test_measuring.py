@@ -4,9 +4,11 @@ import pytest
 import torch
 import transformers
 
+from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.model.skeleton import layers_of
-from shardrun.trainer.planning.memory.measuring import measure_modules
+from shardrun.trainer.planning.memory.measuring import measure_model, measure_modules
 from shardrun.trainer.planning.memory.shape import MicroBatchShape
+from shardrun.trainer.resolving.spec import model_spec
 from support.models.workloads import shape_of
 from support.tiny import make_model
 
@@ -108,3 +110,9 @@ def test_measuring_draws_no_random_numbers():
     before = torch.get_rng_state()
     assert measured(model).attention_dropout
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_hybrid_measures_the_same_wherever_its_tensors_happen_to_lie(family):
+    spec = model_spec(load_job(None, [], model=str(family("qwen3_5")), data="unread.jsonl"))
+    first, *others = (measure_model(spec).activations for _ in range(4))
+    assert all(other == first for other in others)
