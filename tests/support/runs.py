@@ -12,6 +12,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -117,6 +118,24 @@ def launch(job, backend="single", ranks=1, **options):
     assert statuses == [0] * ranks, run.read_status().get("error") or run.rank_log(0).read_text()[-3000:]
     assert (run.read_status()["backend"], run.read_status()["world_size"]) == (backend, ranks)
     return run
+
+
+def _skip_export(before):
+    from shardrun.trainer.engine import rank
+
+    patch = pytest.MonkeyPatch()
+    patch.setattr(rank, "write_final", lambda *_: None)
+    patch.setattr(rank, "write_report", lambda _, file: file.touch())
+    if before:
+        before()
+
+
+def train_only(job, backend="single", ranks=1, before=None, **options):
+    """Like `launch`, with every step, evaluation and checkpoint, but without the export and the report.
+
+    Those are a fifth of a tiny run, so tests that compare only curves leave them out.
+    """
+    return launch(job, backend, ranks, before=partial(_skip_export, before), **options)
 
 
 def failure(job, backend="single", ranks=1, **options):

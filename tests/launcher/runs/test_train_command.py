@@ -129,7 +129,7 @@ def test_a_sharded_run_that_runs_out_of_memory_starts_again_on_a_leaner_plan(job
     # Python runs sitecustomize as it starts, which gives the ranks, and them alone, a small device.
     (tmp_path / "sitecustomize.py").write_text(
         "import os\nif 'LOCAL_RANK' in os.environ:\n"
-        "    from support import faults\n    faults.small_device(60, after=4)\n"
+        "    from support.ranks import faults\n    faults.small_device(60, after=4)\n"
     )
     keys = {"execution__backend": "fsdp", "execution__processes_per_node": 2, "checkpoint__every": 1}
     job = job_in(tmp_path / "run", execution__micro_batch_tokens=100, **keys)

@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -16,7 +17,8 @@ def leave_lock(folder):
 
 def test_a_zero_run_starts_after_one_was_killed_while_compiling(tiny_llama, chats, tmp_path, monkeypatch):
     name, root = ShareMemCommBuilder.NAME, tmp_path / "extensions"
-    for built in Path(get_default_build_root()).glob(f"*/{name}"):
+    # Starting from the op that is built already saves half a minute of compiling.
+    for built in Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root()).rglob(name):
         shutil.copytree(built, root / name, dirs_exist_ok=True)
     lock = leave_lock(root / name)
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(root))

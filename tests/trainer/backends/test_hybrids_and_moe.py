@@ -4,7 +4,7 @@ import pytest
 
 from support.models.families import load_published
 from support.oracles.reference import plain_training
-from support.runs import assert_same_curve, curve, launch, tiny_job
+from support.runs import assert_same_curve, curve, tiny_job, train_only
 
 KEYS = {
     "train__max_steps": 2,
@@ -20,7 +20,7 @@ KEYS = {
 def test_a_full_fine_tune_gives_the_plain_curve(family, chats, tmp_path, model_type, backend):
     job = tiny_job(family(model_type), chats, tmp_path / "run", lora=False, **KEYS)
     losses, norms, _ = plain_training(job, 2, model=load_published(family(model_type), model_type))
-    run = launch(job, backend, 2)
+    run = train_only(job, backend, 2)
     assert run.read_plan().fast_path
     assert (curve(run), curve(run, "grad_norm")) == (
         pytest.approx(losses, rel=1e-4),
@@ -36,11 +36,11 @@ def test_qlora_resumes_sharded_to_the_curve_and_the_load_of_one_process(
         tiny_job(family(model_type), chats, tmp_path / name, model__quantization="4bit", **KEYS)
         for name in ("alone", "moved")
     )
-    launch(moved, stop_at=1)
-    run = launch(
+    train_only(moved, stop_at=1)
+    run = train_only(
         moved.updated({"execution.micro_batch_tokens": 64, "execution.gradient_checkpointing": True}),
         backend,
         2,
     )
-    assert_same_curve(run, expected := launch(alone))
+    assert_same_curve(run, expected := train_only(alone))
     assert curve(run, "expert_imbalance") == pytest.approx(curve(expected, "expert_imbalance"), rel=0.01)

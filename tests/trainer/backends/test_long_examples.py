@@ -14,6 +14,7 @@ from support.runs import (
     final_weights,
     launch,
     tiny_job,
+    train_only,
 )
 from support.tiny import make_model, write_rows
 
@@ -99,8 +100,10 @@ def test_sinks_windows_experts_and_soft_capping_are_split_too(family, chats, tmp
         else family(model_type)
     )
     keys = {"lora": False, "train__max_steps": 2, **SGD}
-    alone = launch(tiny_job(model, chats, tmp_path / "alone", **keys))
-    split = launch(tiny_job(model, chats, tmp_path / "split", **keys | execution(SPLIT | TILES)), "ddp", 2)
+    alone = train_only(tiny_job(model, chats, tmp_path / "alone", **keys))
+    split = train_only(
+        tiny_job(model, chats, tmp_path / "split", **keys | execution(SPLIT | TILES)), "ddp", 2
+    )
     assert split.read_plan().context_parallel == 2
     assert_same_curve(split, alone)
     loads = [key for key in alone.events("step")[0] if "expert" in key]

@@ -9,7 +9,15 @@ from transformers import AutoModelForCausalLM
 
 from support.combinations import grid
 from support.oracles.reference import plain_training
-from support.runs import assert_same_curve, assert_same_weights, curve, final_weights, launch, tiny_job
+from support.runs import (
+    assert_same_curve,
+    assert_same_weights,
+    curve,
+    final_weights,
+    launch,
+    tiny_job,
+    train_only,
+)
 from support.tiny import make_model
 
 STEPS = 5
@@ -89,10 +97,10 @@ def test_tied_heads_experts_shared_prefixes_and_checkpointing_under_sharding(
         "train__max_steps": 3,
         **SGD,
     }
-    plain = launch(tiny_job(model, chats, tmp_path / "plain", execution__share_prefix=False, **keys))
+    plain = train_only(tiny_job(model, chats, tmp_path / "plain", execution__share_prefix=False, **keys))
     keys |= {"execution__share_prefix": True, "execution__gradient_checkpointing": True}
     for backend in ("zero3", "fsdp"):
-        run = launch(
+        run = train_only(
             tiny_job(model, chats, tmp_path / backend, execution__micro_batch_tokens=200, **keys), backend, 2
         )
         assert_same_curve(run, plain)
@@ -147,8 +155,8 @@ def test_half_precision_stays_near_fp32_across_a_resume(
 def test_an_fp16_overflow_is_done_again_at_a_smaller_scale(chats, tmp_path):
     model = make_model(tmp_path / "model", initializer_range=1.0)
     keys = {"lora": False, "train__max_steps": 2, "train__learning_rate": 1e-5}
-    exact = launch(tiny_job(model, chats, tmp_path / "fp32", **keys))
-    run = launch(tiny_job(model, chats, tmp_path / "fp16", execution__precision="fp16", **keys))
+    exact = train_only(tiny_job(model, chats, tmp_path / "fp32", **keys))
+    run = train_only(tiny_job(model, chats, tmp_path / "fp16", execution__precision="fp16", **keys))
     assert curve(run, "loss_scale")[0] < 2**16
     assert curve(run) == pytest.approx(curve(exact), rel=0.02)
     assert not any("skipped" in event for event in run.events("step"))

@@ -4,7 +4,7 @@ import pytest
 
 from support.combinations import exhaustive
 from support.oracles.reference import plain_training
-from support.runs import curve, launch, tiny_job
+from support.runs import curve, tiny_job, train_only
 from support.tiny import make_model
 
 STEPS = 2
@@ -34,7 +34,7 @@ def expected(job_for, tmp_path_factory):
     ],
 )
 def test_the_gradient_norm_is_that_of_a_float64_sum(job_for, expected, tmp_path, backend, offload):
-    run = launch(job_for(tmp_path / "run"), backend, 1 if backend == "single" else 2, offload=offload)
+    run = train_only(job_for(tmp_path / "run"), backend, 1 if backend == "single" else 2, offload=offload)
     losses, norms, _ = expected
     assert curve(run) == pytest.approx(losses, rel=1e-5)
     assert curve(run, "grad_norm") == pytest.approx(norms, rel=1e-5)

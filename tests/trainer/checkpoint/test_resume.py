@@ -22,6 +22,7 @@ from support.runs import (
     launch,
     start,
     tiny_job,
+    train_only,
 )
 from support.tiny import make_model, write_chats
 
@@ -54,10 +55,10 @@ def test_a_resume_on_the_same_plan_is_exact_with_dropout_and_a_curriculum(
 ):
     keys = {"lora": False, "model__config": {"attention_dropout": 0.3}, "train__optimizer": optimizer}
     keys |= {"train__epochs": 2, "train__length_curriculum": {"start": 20, "steps": 5}}
-    whole = launch(tiny_job(tiny_llama, chats, tmp_path / "whole", **keys))
+    whole = train_only(tiny_job(tiny_llama, chats, tmp_path / "whole", **keys))
     job = tiny_job(tiny_llama, chats, tmp_path / "run", **keys)
-    launch(job, stop_at=4)
-    assert_same_curve(launch(job), whole, 1e-6)
+    train_only(job, stop_at=4)
+    assert_same_curve(train_only(job), whole, 1e-6)
     assert sum(curve(whole, "tokens")[:3]) < sum(curve(whole, "tokens")[3:])
 
 
@@ -124,7 +125,7 @@ def test_changed_data_is_refused_but_moved_data_is_not(job, chats, tmp_path):
         job.updated({"data.train": str(write_chats(tmp_path / "other.jsonl", 11, seed=5))})
     )
     moved = shutil.copy(chats, tmp_path / "moved.jsonl")
-    assert len(curve(launch(job.updated({"data.train": str(moved)})))) == 6
+    assert len(curve(train_only(job.updated({"data.train": str(moved)})))) == 6
 
 
 def test_a_finished_run_can_be_made_longer(job):

@@ -15,7 +15,7 @@ from shardrun.trainer.checkpoint.host_copy import HostCopy
 from shardrun.trainer.checkpoint.index import index_text
 from shardrun.trainer.run.folder import RunFolder
 from support.ranks import faults, saves
-from support.runs import assert_same_curve, failure, launch, tiny_job
+from support.runs import assert_same_curve, failure, launch, tiny_job, train_only
 
 KEYS = {"lora": False, "train__max_steps": 5, "checkpoint__every": 2, "train__learning_rate": 1e-3}
 
@@ -71,7 +71,7 @@ def test_a_disk_that_fills_in_the_background_ends_the_run_before_the_next_save(t
 
 def test_without_room_for_the_copy_training_waits(tiny_llama, chats, whole, tmp_path):
     job = tiny_job(tiny_llama, chats, tmp_path / "run", **KEYS)
-    run = launch(job, "ddp", 2, before=saves.no_room_for_a_copy_on_rank_0)
+    run = train_only(job, "ddp", 2, before=saves.no_room_for_a_copy_on_rank_0)
     assert [save["blocked_seconds"] == save["seconds"] for save in run.events("save")] == [True] * 3
     assert "no room for a checkpoint's copy" in run.rank_log(0).read_text()
     assert_same_curve(run, whole)

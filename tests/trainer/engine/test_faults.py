@@ -17,6 +17,7 @@ from support.runs import (
     final_weights,
     launch,
     tiny_job,
+    train_only,
 )
 from support.tiny import write_rows
 
@@ -33,19 +34,19 @@ def whole(job_in, tmp_path_factory):
 
 def test_term_on_one_rank_makes_all_save_and_stop(job_in, whole, tmp_path):
     job = job_in(tmp_path, execution__micro_batch_tokens=4096)
-    run = launch(job, "fsdp", 2, before=partial(faults.send_signal, 1, 5, "SIGTERM"))
+    run = train_only(job, "fsdp", 2, before=partial(faults.send_signal, 1, 5, "SIGTERM"))
     assert (run.read_status()["state"], saved_steps(run)) == ("stopped", [3])
-    assert_same_curve(launch(job), whole)
+    assert_same_curve(train_only(job), whole)
 
 
 @pytest.mark.parametrize(("backend", "ranks"), [("single", 1), ("ddp", 2)])
 def test_out_of_memory_halves_the_budget_then_checkpoints(job_in, whole, tmp_path, backend, ranks):
     job = job_in(tmp_path, execution__micro_batch_tokens=4096)
-    run = launch(job, backend, ranks, stop_at=6, before=partial(faults.small_device, 60, after=2))
+    run = train_only(job, backend, ranks, stop_at=6, before=partial(faults.small_device, 60, after=2))
     remedies = run.events("out_of_memory")
     assert "micro_batch_tokens" in remedies[0]
     assert remedies[-1]["gradient_checkpointing"]
-    launch(job, backend, ranks, before=partial(faults.small_device, 60))
+    train_only(job, backend, ranks, before=partial(faults.small_device, 60))
     assert len(run.events("out_of_memory")) == len(remedies), "the leaner plan is remembered"
     assert_same_curve(run, whole)
 

@@ -19,7 +19,7 @@ from shardrun.trainer.config.job import Curriculum, Eval
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.data.examples import IGNORED, Example
 from shardrun.trainer.evaluation.timing import is_due
-from support.runs import curve, launch, tiny_job
+from support.runs import curve, tiny_job, train_only
 from support.tiny import write_rows
 
 
@@ -123,7 +123,7 @@ def test_every_label_weighs_the_same_and_each_eval_row_counts_once(tiny_llama, t
         str(write_rows(tmp_path / f"{name}.jsonl", rows)) for name, rows in (("left", left), ("right", right))
     ]
     keys = {"data__eval": held_out, "execution__micro_batch_tokens": 16}
-    run = launch(
+    run = train_only(
         tiny_job(tiny_llama, write_rows(tmp_path / "train.jsonl", train), tmp_path / "run", **keys), "ddp", 2
     )
     assert curve(run, "labels") == [303]

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from support.ranks import saves
-from support.runs import assert_same_curve, launch, tiny_job
+from support.runs import assert_same_curve, tiny_job, train_only
 
 TOKENS = 12
 
@@ -14,9 +14,9 @@ TOKENS = 12
 def test_the_gathers_do_not_grow_with_the_tokens(tiny_llama, chats, tmp_path, backend, lora):
     keys = {"lora": lora, "data__eval_size": 3, "eval__hooks": ["exact_match"], "eval__every": 1}
     keys |= {"eval__max_new_tokens": TOKENS, "train__max_steps": 2, "train__learning_rate": 1e-3}
-    plain = launch(tiny_job(tiny_llama, chats, tmp_path / "plain", **keys))
+    plain = train_only(tiny_job(tiny_llama, chats, tmp_path / "plain", **keys))
     job = tiny_job(tiny_llama, chats, tmp_path / "run", **keys)
-    run = launch(job, backend, 2, before=partial(saves.count_gathers, tmp_path))
+    run = train_only(job, backend, 2, before=partial(saves.count_gathers, tmp_path))
     assert_same_curve(run, plain)
     texts, gathers = (saves.notes(tmp_path, 0, key) for key in ("texts", "gathers"))
     assert len(texts) >= 4

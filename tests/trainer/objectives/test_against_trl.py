@@ -6,11 +6,12 @@ import pytest
 
 from support import preferences
 from support.preferences import PLAIN_SGD, token_rows
-from support.runs import curve, launch, tiny_job
+from support.runs import curve, tiny_job
 from support.tiny import write_rows
 
 pytest.importorskip("trl")
 from support.oracles import trl_oracle as oracle
+from support.runs import train_only
 
 RATE = 0.01
 PAIR_METRICS = {
@@ -143,7 +144,7 @@ def test_an_objective_equals_trl_across_a_resume_on_another_plan(
         monkeypatch.setenv("SHARDRUN_CACHE", str(tmp_path / f"cache-{stop_at}"))
         backend, ranks, execution = PLANS[plan]
         job = tiny_job(models[case.model], data, tmp_path / "run", **keys | execution)
-        run = launch(job, backend, ranks, stop_at=stop_at)
+        run = train_only(job, backend, ranks, stop_at=stop_at)
         assert run.read_plan().fast_path
     for ours, theirs in ({"loss": "loss", "grad_norm": "grad_norm"} | case.metrics).items():
         assert curve(run, ours) == pytest.approx(expected[theirs], rel=1e-4, abs=2e-5), ours

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from shardrun.trainer.resolving.job import resolve
 from support import pairs
-from support.runs import curve, launch, tiny_job
+from support.runs import curve, tiny_job, train_only
 
 STEPS, SIZE, RATE = 3, 5, 0.05
 
@@ -70,8 +70,8 @@ def expected(job_for, tiny_llama, tmp_path_factory):
 )
 def test_pairs_match_a_plain_loop_across_a_resume(job_for, expected, tmp_path, backend, ranks, keys):
     job = job_for(tmp_path / "run", **keys)
-    launch(job, stop_at=1, before=pairs.train_on_pairs)
-    run = launch(job, backend, ranks, before=pairs.train_on_pairs)
+    train_only(job, stop_at=1, before=pairs.train_on_pairs)
+    run = train_only(job, backend, ranks, before=pairs.train_on_pairs)
     steps, last_margin = expected
     for key, values in steps.items():
         assert curve(run, key) == pytest.approx(values, rel=1e-4), key

@@ -9,7 +9,7 @@ from shardrun.trainer.model.forward.label_logits import LabelLogits
 from shardrun.trainer.model.kernels.head import LogitRule, head_log_probs
 from support import preferences
 from support.preferences import PLAIN_SGD, token_rows
-from support.runs import assert_same_curve, launch, tiny_job
+from support.runs import assert_same_curve, tiny_job, train_only
 from support.tiny import write_rows
 
 VOCABULARY, RULE = 128_256, LogitRule(scale=0.5, softcap=4.0)
@@ -67,8 +67,8 @@ def test_padded_batches_give_what_packed_ones_do(models, tmp_path, kind):
         rows = preferences.supervised(rows)
         keys = PLAIN_SGD | {"objective": {"name": "distill", "teacher": str(models["other"])}}
     data = write_rows(tmp_path / "rows.jsonl", rows)
-    packed = launch(tiny_job(models["full"], data, tmp_path / "packed", **keys))
-    padded = launch(
+    packed = train_only(tiny_job(models["full"], data, tmp_path / "packed", **keys))
+    padded = train_only(
         tiny_job(models["full"], data, tmp_path / "padded", **keys), before=preferences.forbid_packing
     )
     assert (packed.read_plan().fast_path, padded.read_plan().fast_path) == (True, False)

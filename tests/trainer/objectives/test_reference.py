@@ -14,7 +14,7 @@ from shardrun.trainer.run.folder import RunFolder
 from support import preferences
 from support.commands import flip_bit, refusal, succeeds
 from support.preferences import PLAIN_SGD, token_rows
-from support.runs import assert_same_curve, curve, launch, tiny_job
+from support.runs import assert_same_curve, curve, launch, tiny_job, train_only
 from support.tiny import make_model, make_tokenizer, write_rows
 
 
@@ -65,20 +65,20 @@ def test_it_is_computed_once_for_a_model_and_its_numerics(job_for, cache):
 
 def test_a_pass_that_is_stopped_keeps_its_work(job_for, cache):
     job = job_for("run", execution__micro_batch_tokens=8)
-    run = launch(job, "ddp", 2, before=preferences.ask_to_stop)
+    run = train_only(job, "ddp", 2, before=preferences.ask_to_stop)
     done = cached_values(cache)
     assert (run.read_status()["state"], 0 < done < 22, progress(run)) == ("stopped", True, [0, 0, done])
-    assert curve(launch(job))[0] == pytest.approx(math.log(2), abs=1e-5)
+    assert curve(train_only(job))[0] == pytest.approx(math.log(2), abs=1e-5)
     assert cached_values(cache) == 22
 
 
 def test_a_kto_run_that_is_lengthened_or_evaluated_on_other_ranks_is_the_same(job_for, tmp_path, monkeypatch):
     keys = {"objective": "kto", "lora": False, "data__shuffle": True, "data__eval_size": 12, "eval__every": 4}
     rows = preferences.judged(token_rows(23))
-    launch(job_for("longer", rows, **keys, train__max_steps=2))
-    longer = launch(job_for("longer", rows, **keys), "ddp", 2)
+    train_only(job_for("longer", rows, **keys, train__max_steps=2))
+    longer = train_only(job_for("longer", rows, **keys), "ddp", 2)
     monkeypatch.setenv("SHARDRUN_CACHE", str(tmp_path / "other cache"))
-    whole = launch(job_for("whole", rows, **keys))
+    whole = train_only(job_for("whole", rows, **keys))
     assert (passes(longer), passes(whole)) == (2, 1)
     assert_same_curve(longer, whole)
     scores, expected = (run.evaluations()[4] for run in (longer, whole))
@@ -156,8 +156,8 @@ def test_a_second_model_must_share_the_vocabulary_and_stay_the_same(tiny_llama, 
 
 
 def test_a_quantized_run_does_not_use_the_values_of_one_with_other_layers_quantized(job_for):
-    launch(job_for("first", model__quantization="4bit"), stop_at=1)
-    run = launch(
+    train_only(job_for("first", model__quantization="4bit"), stop_at=1)
+    run = train_only(
         job_for("second", model__quantization="4bit", lora__modules_to_save=["down_proj"]), stop_at=1
     )
     assert curve(run) == [pytest.approx(math.log(2), abs=1e-5)]
@@ -166,9 +166,9 @@ def test_a_quantized_run_does_not_use_the_values_of_one_with_other_layers_quanti
 @pytest.mark.parametrize("other", [{"lora": True}, {"execution__micro_batch_tokens": 40}])
 def test_in_bf16_the_curve_does_not_depend_on_what_the_cache_holds(job_for, cache, other):
     keys = {"execution__precision": "bf16", "lora": False}
-    alone = launch(job_for("alone", **keys), stop_at=2)
+    alone = train_only(job_for("alone", **keys), stop_at=2)
     shutil.rmtree(cache)
-    launch(job_for("other", **keys | other), stop_at=1)
-    after = launch(job_for("after", **keys), stop_at=2)
+    train_only(job_for("other", **keys | other), stop_at=1)
+    after = train_only(job_for("after", **keys), stop_at=2)
     assert (passes(after), curve(after)) == (1, curve(alone))
-    assert passes(launch(job_for("faster", train__learning_rate=0.5, **keys), stop_at=1)) == 0
+    assert passes(train_only(job_for("faster", train__learning_rate=0.5, **keys), stop_at=1)) == 0

@@ -7,7 +7,7 @@ import pytest
 from support import preferences
 from support.commands import refusal, succeeds
 from support.preferences import PLAIN_SGD, token_rows
-from support.runs import assert_same_curve, curve, launch, tiny_job
+from support.runs import assert_same_curve, curve, tiny_job, train_only
 from support.tiny import write_rows
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "weighted_dpo.py"
@@ -20,7 +20,7 @@ def test_the_manuals_example_with_weights_of_one_is_dpo_on_any_plan(tiny_llama, 
     )
     data = write_rows(tmp_path / "rows.jsonl", [row | {"weight": 1} for row in token_rows()])
     runs = [
-        launch(
+        train_only(
             tiny_job(
                 tiny_llama, data, tmp_path / plan[0], objective={"name": name, "beta": 0.2}, **PLAIN_SGD
             ),
@@ -39,8 +39,8 @@ def test_it_sees_every_row_as_written_and_can_average_over_labels(tiny_llama, tm
     rows = [row | {"Keep Me": True} for row in preferences.supervised(token_rows())]
     data, objective = write_rows(tmp_path / "rows.jsonl", rows), f"{tmp_path}/own.py:loss"
     keys = PLAIN_SGD | {"objective": objective, "objective__scale": 1, "objective__mean_over": "labels"}
-    own = launch(tiny_job(tiny_llama, data, tmp_path / "own", **keys))
-    assert_same_curve(own, launch(tiny_job(tiny_llama, data, tmp_path / "sft", **PLAIN_SGD)))
+    own = train_only(tiny_job(tiny_llama, data, tmp_path / "own", **keys))
+    assert_same_curve(own, train_only(tiny_job(tiny_llama, data, tmp_path / "sft", **PLAIN_SGD)))
 
 
 @pytest.mark.parametrize(

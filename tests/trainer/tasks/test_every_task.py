@@ -14,7 +14,7 @@ from shardrun.launcher.cli import app
 from shardrun.trainer.resolving.identity import score_names
 from shardrun.trainer.resolving.job import resolve
 from support.combinations import grid
-from support.runs import assert_same_curve, curve, launch, tiny_job
+from support.runs import assert_same_curve, curve, launch, tiny_job, train_only
 from support.tiny import WORDS, make_model, make_tokenizer, write_rows
 
 ANIMALS = ("cat", "dog", "bird")
@@ -122,12 +122,12 @@ def test_dropout_is_on_from_an_adapters_first_step_and_a_resume_repeats_it(job_f
     keys = {"lora": True, "train__max_steps": 3, "eval__every": 1}
     dropout = {"causal-lm": "attention_dropout", "seq2seq": "dropout_rate"}
     config = {dropout.get(job_for("plain").task, "attention_probs_dropout_prob"): 0.5}
-    plain = launch(job_for("plain", **keys), stop_at=1)
-    whole = launch(job_for("dropping", model__config=config, **keys))
+    plain = train_only(job_for("plain", **keys), stop_at=1)
+    whole = train_only(job_for("dropping", model__config=config, **keys))
     assert curve(whole)[0] != pytest.approx(curve(plain)[0], rel=1e-5)
     job = job_for("resumed", model__config=config, **keys)
-    launch(job, stop_at=1)
-    assert_same_curve(launch(job), whole, 1e-6)
+    train_only(job, stop_at=1)
+    assert_same_curve(train_only(job), whole, 1e-6)
 
 
 def test_data_shows_the_answer_as_what_is_trained(job_for):

@@ -11,7 +11,7 @@ from shardrun.trainer.generation.batches import GenerationRequest
 from shardrun.trainer.model.forward.packing_check import PackingCheck
 from support import loading
 from support.preferences import PLAIN_SGD, judged, supervised, token_rows
-from support.runs import assert_same_curve, launch, tiny_job
+from support.runs import assert_same_curve, tiny_job, train_only
 from support.tiny import make_model, write_rows
 
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 8.0}
@@ -77,7 +77,7 @@ def test_the_curve_does_not_move_with_the_plan(objective, context_ranks, tiny_ll
     if objective == "distill":
         keys["objective__teacher"] = str(dynamic)
     model = dynamic if objective == "kto" else tiny_llama
-    whole = launch(tiny_job(model, rows, tmp_path / "whole", execution__micro_batch_tokens=1000, **keys))
+    whole = train_only(tiny_job(model, rows, tmp_path / "whole", execution__micro_batch_tokens=1000, **keys))
     split = tiny_job(
         model,
         rows,
@@ -86,4 +86,4 @@ def test_the_curve_does_not_move_with_the_plan(objective, context_ranks, tiny_ll
         execution__context_parallel=context_ranks,
         **keys,
     )
-    assert_same_curve(launch(split, "ddp", 2), whole)
+    assert_same_curve(train_only(split, "ddp", 2), whole)

@@ -24,7 +24,7 @@ from shardrun.trainer.model.loading.quantization import quantized
 from shardrun.trainer.model.recompute.activation_checkpointing import as_recomputable, checkpoint_selectively
 from shardrun.trainer.run.folder import RunFolder
 from support.ranks import kernels
-from support.runs import assert_same_curve, failure, launch, tiny_job
+from support.runs import assert_same_curve, failure, launch, tiny_job, train_only
 from support.tiny import make_model
 
 LIGERS = ["rms_norm", "gated_activation", "cross_entropy"]
@@ -77,7 +77,7 @@ def test_the_fused_lora_function_gives_pefts_loss_and_gradients(tmp_path, four_b
 
 def test_qlora_with_dropout_has_one_curve_fused_and_plain(job_for, plain, tmp_path):
     keys = {"model__quantization": "4bit", "lora__dropout": 0.2}
-    run = launch(job_for(tmp_path / "run", **keys))
+    run = train_only(job_for(tmp_path / "run", **keys))
     assert (run.read_plan().fused_kernels, plain(**keys).read_plan().fused_kernels) == (["lora"], [])
     assert_same_curve(run, plain(**keys))
 
@@ -133,7 +133,7 @@ def test_ligers_own_kernels_pass_their_checks_and_train_the_plain_curve(chats, t
 
 
 def test_kernels_that_are_wrong_or_cannot_run_are_left_out_with_their_reasons(job_for, plain, tmp_path):
-    run = launch(job_for(tmp_path / "run"), "ddp", 2, before=partial(kernels.stand_ins, wrong=True))
+    run = train_only(job_for(tmp_path / "run"), "ddp", 2, before=partial(kernels.stand_ins, wrong=True))
     plan = run.read_plan()
     assert (plan.fused_kernels, list(plan.failed_checks), plan.fast_path) == (["lora"], LIGERS, True)
     for cause in ("gradients are off", "values are off", "Failed to find C compiler"):
@@ -142,7 +142,7 @@ def test_kernels_that_are_wrong_or_cannot_run_are_left_out_with_their_reasons(jo
 
 
 def test_wrong_gradients_with_the_right_loss_turn_packing_off(job_for, plain, tmp_path):
-    run = launch(job_for(tmp_path / "run"), before=kernels.wrong_packed_gradients)
+    run = train_only(job_for(tmp_path / "run"), before=kernels.wrong_packed_gradients)
     assert "other gradients" in run.read_plan().reasons["fast_path"]
     assert_same_curve(run, plain())
 
@@ -153,7 +153,7 @@ def test_wrong_gradients_with_the_right_loss_turn_packing_off(job_for, plain, tm
 )
 def test_swapped_modules_and_selective_checkpointing_keep_the_curve(job_for, plain, tmp_path, backend, lora):
     job = job_for(tmp_path / "run", lora=lora, execution__gradient_checkpointing="selective")
-    run = launch(job, backend, 2, before=kernels.stand_ins)
+    run = train_only(job, backend, 2, before=kernels.stand_ins)
     assert run.read_plan().selective_checkpointing
     assert run.read_plan().fused_kernels[-3:] == LIGERS
     assert_same_curve(run, plain(lora=lora))
@@ -181,8 +181,8 @@ def test_selective_checkpointing_frees_the_results_of_norms_and_gates(tiny_llama
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_4bit_weights_survive_fsdps_copies_on_a_gpu(job_for, tmp_path, precision):
     job = job_for(tmp_path / "run", model__quantization="4bit", execution__precision=precision)
-    run = launch(job, "fsdp", 2, before=kernels.copy_as_cuda_does)
-    assert_same_curve(run, launch(job.updated({"output": str(tmp_path / "ddp")}), "ddp", 2), 5e-3)
+    run = train_only(job, "fsdp", 2, before=kernels.copy_as_cuda_does)
+    assert_same_curve(run, train_only(job.updated({"output": str(tmp_path / "ddp")}), "ddp", 2), 5e-3)
 
 
 def test_one_changed_bit_in_the_gathered_weights_is_found(job_for, tmp_path):
