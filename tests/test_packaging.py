@@ -113,6 +113,7 @@ def test_the_wheel_is_whole_and_works_outside_the_checkout(tmp_path, tiny_llama,
     assert "\n#SBATCH --nodes=2\n" in (work / "job.sbatch").read_text()
 
 
+@pytest.mark.slow
 def test_training_from_jsonl_needs_no_reader_of_other_formats(tmp_path, tiny_llama, chats):
     program = (
         "import sys; sys.modules.update(dict.fromkeys(['datasets', 'openpyxl', 'nltk', 'pyarrow']))\n"

@@ -57,6 +57,13 @@ def expected(job):
 
 
 @pytest.fixture(scope="module", autouse=True)
+def head_start(request, folder):
+    """The jobs of `short_of_time` take minutes. If a selected test needs them, they run beside the other tests."""
+    if any("short_of_time" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("short_of_time")
+
+
+@pytest.fixture(scope="module")
 def short_of_time(job, folder):
     # Slurm may warn up to a minute early, and the second job must have reached its hang by then.
     minutes = {"slow": "1", "hang": "2"}
@@ -98,6 +105,7 @@ def job_field(job_id, name):
     return slurm("squeue", "-h", "-t", "all", "-j", job_id, "-O", name)
 
 
+@pytest.mark.slow
 def test_zero3_on_two_nodes(job, expected):
     run, _ = submitted(job("zero3", sbatch={"exclude": "n1"}, execution__nodes=2, execution__backend="zero3"))
     status = finished(run, expected)
@@ -105,6 +113,7 @@ def test_zero3_on_two_nodes(job, expected):
     assert "Setting accelerator to CPU" not in (run.logs / "slurm.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_begun_on_two_nodes_finishes_on_one_in_an_awkward_folder(job, expected, folder, monkeypatch):
     name = """a b"c' %j $(touch ran) `touch ran` #;"""
     run, job_id = submitted(job(name, "slow", {"exclude": "n1"}, execution__nodes=2))
@@ -150,6 +159,7 @@ def test_preemption_and_then_a_node_failure(job, expected):
     assert job_field(job_id, "RestartCnt") == "2"
 
 
+@pytest.mark.slow
 def test_a_cancelled_job_stays_cancelled_and_a_crash_shows_its_error(job):
     crashing, crashing_id = submitted(job("crashing", "crash", {"exclude": "n1"}))
     run, job_id = submitted(job("cancelled", "slow", {"exclude": "n1"}))
@@ -182,6 +192,7 @@ def test_a_failing_setup_line_is_shown(job):
     assert "load-the-missing-module: command not found" in ended(run)["error"]
 
 
+@pytest.mark.slow
 def test_train_and_doctor_use_all_nodes_of_an_allocation(job, expected, folder):
     (folder / "job.json").write_text(json.dumps(job("salloc").to_dict()))
     salloc = ["salloc", "--nodes=2", "--exclude=n1", "--mem=3G"]
@@ -225,6 +236,7 @@ def test_a_dry_run_for_an_8b_model(folder):
     assert (profile.nodes, [device.name for device in profile.devices]) == (4, ["a100-80gb"] * 4)
 
 
+@pytest.mark.slow
 def test_a_job_longer_than_its_time_limit_saves_and_requeues_itself(short_of_time, expected):
     run = short_of_time[0]
     finished(run, expected)
@@ -233,6 +245,7 @@ def test_a_job_longer_than_its_time_limit_saves_and_requeues_itself(short_of_tim
     assert 0 < requeue["step"] < STEPS
 
 
+@pytest.mark.slow
 def test_a_job_that_misses_the_warning_resumes_from_its_last_checkpoint(short_of_time, expected):
     run = short_of_time[1]
     finished(run, expected)

@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+import pytest
+
 import support
 from shardrun.launcher.diagnostics.cases import cases_for
 from shardrun.launcher.hardware import load_hardware
@@ -19,6 +21,7 @@ def doctor(tmp_path, *names, **variables):
     return done.returncode, {check["name"]: check for check in json.loads(done.stdout)["checks"]}
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_on_one_rank_and_on_two(tmp_path):
     status, checks = doctor(tmp_path, "fused", "fsdp-4bit")
     assert status == 0, checks
@@ -27,6 +30,7 @@ def test_a_sound_machine_passes_on_one_rank_and_on_two(tmp_path):
     assert not list(tmp_path.glob("shardrun-doctor-*"))
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_is_named_with_the_override_that_avoids_it(tmp_path):
     planted = Path(next(iter(support.__path__)), "wrong_lora")
     status, checks = doctor(tmp_path, "fused", "checkpointing", PYTHONPATH=str(planted))

@@ -11,7 +11,6 @@ from shardrun.trainer.config.job import Execution
 from shardrun.trainer.config.plan import Memory
 from shardrun.trainer.planning.device import Host, cards
 from shardrun.trainer.util.errors import UserError
-from support.combinations import exhaustive
 from support.models.workloads import facts_of, shape_of, workload
 
 GIB = 2**30
@@ -244,7 +243,8 @@ CASES = (
 )
 
 
-@pytest.mark.parametrize("cases", [40, exhaustive(120)])
+@pytest.mark.slow
+@pytest.mark.parametrize("cases", [40, 120])
 def test_no_pin_that_fits_is_over_7_percent_faster(cases):
     settings(max_examples=cases, deadline=None, derandomize=True, database=None)(
         given(*CASES)(no_pin_is_faster)

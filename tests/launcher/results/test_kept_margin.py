@@ -17,7 +17,7 @@ from shardrun.trainer.checkpoint.tensors import SavedTensors
 from shardrun.trainer.config.job_file import load_job
 from support.runs import launch
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIRS = Path(__file__).parents[3] / "examples/data/lighthouse-pairs.jsonl"

@@ -12,6 +12,7 @@ from shardrun.trainer.checkpoint.folder import checkpoint_path, saved_steps
 from shardrun.trainer.checkpoint.retention import remove_leftovers, rotate
 from shardrun.trainer.config.job_file import load_job
 from shardrun.trainer.run.folder import RunFolder
+from support.combinations import slow
 from support.commands import command, contents, refusal, succeeds
 from support.runs import curve, launch, tiny_job
 
@@ -174,7 +175,7 @@ def test_without_a_record_a_final_is_kept_whole(run):
     assert not run.has_final
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, slow(1)])
 def test_planted_files_outlive_any_commands(run, tmp_path, seed):
     draw, out = random.Random(seed), tmp_path / "ex"
     if seed % 2:

@@ -19,7 +19,6 @@ from shardrun import launcher
 from shardrun.launcher.runs.starting_point import start_from
 from shardrun.trainer.checkpoint.folder import checkpoint_path, saved_steps
 from shardrun.trainer.run.folder import RunFolder
-from support.combinations import exhaustive
 from support.hub import fake_hub
 from support.runs import BIN, assert_same_curve, curve, free_port, launch, shardrun, tiny_job, wait_for
 from support.tiny import make_model, write_rows
@@ -60,6 +59,7 @@ def test_a_stopped_run_goes_on_by_the_printed_command(job_in, whole, tmp_path):
     assert_same_curve(RunFolder.of(job), whole)
 
 
+@pytest.mark.slow
 def test_two_runs_share_a_machine_and_stop_when_asked(job_in, tmp_path):
     keys = {"train__max_steps": 10**6, "execution__processes_per_node": 2}
     jobs = [job_in(tmp_path / "ddp", **keys), job_in(tmp_path / "fsdp", execution__backend="fsdp", **keys)]
@@ -125,6 +125,7 @@ def test_going_back_to_an_earlier_checkpoint_sets_the_later_ones_aside(whole, tm
     assert len(list(run.checkpoints.glob("superseded-*/step-*"))) == 2
 
 
+@pytest.mark.slow
 def test_a_sharded_run_that_runs_out_of_memory_starts_again_on_a_leaner_plan(job_in, whole, tmp_path):
     # Python runs sitecustomize as it starts, which gives the ranks, and them alone, a small device.
     (tmp_path / "sitecustomize.py").write_text(
@@ -141,10 +142,11 @@ def test_a_sharded_run_that_runs_out_of_memory_starts_again_on_a_leaner_plan(job
     assert_same_curve(run, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
-        exhaustive("alignment-handbook-ddp"),
+        "alignment-handbook-ddp",
         "alignment-handbook-zero3",
         "llamafactory-fsdp2_config",
         "alignment-handbook-fsdp",
@@ -217,6 +219,7 @@ def test_a_gated_model_names_hf_token(chats, tmp_path):
     assert "HF_TOKEN" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_tight_memory_limit_is_kept_and_changes_nothing(tmp_path):
     model = make_model(tmp_path / "model", hidden_size=64, intermediate_size=4096, num_hidden_layers=12)
     data = write_rows(
@@ -232,7 +235,7 @@ def test_a_tight_memory_limit_is_kept_and_changes_nothing(tmp_path):
     assert_same_curve(held, free)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_short_soak():
     script = Path(__file__).parents[3] / "scripts/soak.py"
     result = subprocess.run(

@@ -12,7 +12,7 @@ from support.commands import refusal, succeeds
 from support.runs import assert_same_curve, launch, wait_for
 from support.tiny import write_chats
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 
 def test_rounds_follow_each_other_as_jobs_after_a_stop_and_without_a_cancelled_run(

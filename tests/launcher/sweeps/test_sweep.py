@@ -18,6 +18,7 @@ from shardrun.launcher.sweeps.rounds import Standing, choose_round
 from shardrun.launcher.sweeps.status import stop_sweep
 from shardrun.trainer.run.folder import RunFolder
 from support import commands
+from support.combinations import slow
 from support.commands import command, contents, refusal, succeeds
 from support.gpus import fake_driver
 from support.runs import curve, final_weights, finish, launch, start, tiny_job, wait_for
@@ -48,6 +49,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_nine_runs_find_the_grids_winner_and_its_curve_although_killed_midway(words, tmp_path, monkeypatch):
     sweep, output, real = ["sweep", *words, *GRID, f"output={tmp_path}"], tmp_path, commands._supervise_forked
 
@@ -217,7 +219,9 @@ def test_a_sweep_does_not_adopt_a_run_of_the_users(words, tiny_llama, chats, tmp
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("axis", ["train.seed=[1,2]", "lora.fresh=[true,false]", "lora.fresh=[false,true]"])
+@pytest.mark.parametrize(
+    "axis", ["train.seed=[1,2]", slow("lora.fresh=[true,false]"), slow("lora.fresh=[false,true]")]
+)
 def test_all_of_a_sweeps_runs_begin_from_the_same_adapter(tiny_llama, chats, tmp_path, axis):
     parent, output = (
         launch(tiny_job(tiny_llama, chats, tmp_path / "sft", train__max_steps=1)),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.combinations import slow
 from support.models.families import load_published
 from support.oracles.reference import plain_training
 from support.runs import assert_same_curve, curve, tiny_job, train_only
@@ -16,7 +17,7 @@ KEYS = {
 }
 
 
-@pytest.mark.parametrize(("model_type", "backend"), [("qwen3_5_moe", "fsdp"), ("nemotron_h", "zero3")])
+@pytest.mark.parametrize(("model_type", "backend"), [("qwen3_5_moe", "fsdp"), slow("nemotron_h", "zero3")])
 def test_a_full_fine_tune_gives_the_plain_curve(family, chats, tmp_path, model_type, backend):
     job = tiny_job(family(model_type), chats, tmp_path / "run", lora=False, **KEYS)
     losses, norms, _ = plain_training(job, 2, model=load_published(family(model_type), model_type))
@@ -28,7 +29,7 @@ def test_a_full_fine_tune_gives_the_plain_curve(family, chats, tmp_path, model_t
     )
 
 
-@pytest.mark.parametrize(("model_type", "backend"), [("nemotron_h", "fsdp"), ("qwen3_5_moe", "zero3")])
+@pytest.mark.parametrize(("model_type", "backend"), [("nemotron_h", "fsdp"), slow("qwen3_5_moe", "zero3")])
 def test_qlora_resumes_sharded_to_the_curve_and_the_load_of_one_process(
     family, chats, tmp_path, model_type, backend
 ):

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from support import preferences
-from support.combinations import exhaustive
+from support.combinations import slow
 from support.runs import (
     assert_same_curve,
     assert_same_weights,
@@ -64,12 +64,12 @@ def assert_same_result(run, expected):
         ("single", 1, False, TILES),
         ("single", 1, True, OFFLOAD),
         ("ddp", 2, False, SPLIT),
-        ("ddp", 4, True, {"context_parallel": 4, "share_prefix": False}),
-        ("zero2", 4, False, SPLIT | TILES),
+        slow("ddp", 4, True, {"context_parallel": 4, "share_prefix": False}),
+        slow("zero2", 4, False, SPLIT | TILES),
         ("zero3", 2, False, SPLIT | TILES | OFFLOAD),
         ("fsdp", 4, False, {"shard_group": 2}),
-        ("fsdp", 4, True, {"shard_group": 2, "context_parallel": 4} | TILES | OFFLOAD),
-        exhaustive("fsdp", 2, False, {"shard_group": 1}),
+        slow("fsdp", 4, True, {"shard_group": 2, "context_parallel": 4} | TILES | OFFLOAD),
+        slow("fsdp", 2, False, {"shard_group": 1}),
     ],
 )
 def test_each_gives_the_plain_result(job_for, plain, tmp_path, backend, ranks, lora, values):
@@ -111,7 +111,7 @@ def test_sinks_windows_experts_and_soft_capping_are_split_too(family, chats, tmp
     assert [curve(split, key) for key in loads] == [pytest.approx(curve(alone, key)) for key in loads]
 
 
-@pytest.mark.parametrize("objective", ["dpo", exhaustive("kto"), "bradley-terry", "distill"])
+@pytest.mark.parametrize("objective", ["dpo", slow("kto"), slow("bradley-terry"), slow("distill")])
 def test_every_objective_can_be_split(tiny_llama, uneven_model, tmp_path, objective):
     convert = {"kto": preferences.judged, "distill": preferences.supervised}.get(objective, list)
     data = write_rows(tmp_path / "rows.jsonl", convert(preferences.token_rows()))

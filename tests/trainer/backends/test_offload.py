@@ -8,6 +8,7 @@ import pytest
 from shardrun.ds_configs import preset
 from shardrun.launcher.planning.user_configs import pins_from_deepspeed_config
 from shardrun.trainer.util.errors import UserError
+from support.combinations import slow
 from support.oracles.reference import plain_training
 from support.ranks.optimizer_probes import note_optimizers, note_rotary_types, without_a_compiler
 from support.runs import assert_same_weights, curve, final_weights, launch, tiny_job
@@ -35,8 +36,9 @@ def job_for(tiny_llama, chats, tmp_path):
     ("backend", "offload", "optimizer", "before", "used"),
     [
         ("zero2", "optimizer", "sgd", note_optimizers, "SGD"),
-        ("zero2", "optimizer", "adamw", note_optimizers, "DeepSpeedCPUAdam"),
-        ("zero3", "all", "adamw", note_optimizers, "DeepSpeedCPUAdam"),
+        # DeepSpeed's CPU Adam takes a minute to compile.
+        slow("zero2", "optimizer", "adamw", note_optimizers, "DeepSpeedCPUAdam"),
+        slow("zero3", "all", "adamw", note_optimizers, "DeepSpeedCPUAdam"),
         ("zero1", "optimizer", "adamw", without_a_compiler, "AdamW"),
     ],
 )
@@ -53,6 +55,7 @@ def test_an_offloaded_optimizer_equals_plain_pytorch_across_a_resume(
     assert_same_weights(final_weights(run), weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["zero2", "zero3"])
 def test_bf16_leaves_the_rotary_frequencies_in_fp32(job_for, tmp_path, backend):
     job = job_for(preset(backend, "optimizer"), execution__precision="bf16")

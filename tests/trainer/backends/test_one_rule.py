@@ -7,7 +7,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
-from support.combinations import grid
+from support.combinations import grid, slow
 from support.oracles.reference import plain_training
 from support.runs import (
     assert_same_curve,
@@ -85,7 +85,7 @@ def test_matches_plain_pytorch(job_for, expected, tmp_path, backend, ranks, offl
     assert model(torch.tensor([[1, 2, 3]])).logits.isfinite().all()
 
 
-@pytest.mark.parametrize(("architecture", "lora"), [("gpt2", False), ("mixtral", True)])
+@pytest.mark.parametrize(("architecture", "lora"), [("gpt2", False), slow("mixtral", True)])
 def test_tied_heads_experts_shared_prefixes_and_checkpointing_under_sharding(
     chats, tmp_path, architecture, lora
 ):

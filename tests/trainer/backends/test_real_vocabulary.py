@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.combinations import exhaustive
+from support.combinations import slow
 from support.oracles.reference import plain_training
 from support.runs import curve, tiny_job, train_only
 from support.tiny import make_model
@@ -27,10 +27,10 @@ def expected(job_for, tmp_path_factory):
     ("backend", "offload"),
     [
         *((backend, "none") for backend in ("single", "zero2", "zero3", "fsdp")),
-        ("zero2", "optimizer"),
-        exhaustive("ddp", "none"),
-        exhaustive("zero1", "none"),
-        exhaustive("zero3", "all"),
+        slow("zero2", "optimizer"),
+        slow("ddp", "none"),
+        slow("zero1", "none"),
+        slow("zero3", "all"),
     ],
 )
 def test_the_gradient_norm_is_that_of_a_float64_sum(job_for, expected, tmp_path, backend, offload):

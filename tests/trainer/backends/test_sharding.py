@@ -34,6 +34,7 @@ def test_each_rank_holds_its_share_of_the_weights_and_the_optimizer(model, chats
     assert shares == pytest.approx([1 / ranks] * ranks, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_plan_counts_what_zero_3_keeps_on_the_host(model, chats, tmp_path):
     job = tiny_job(model, chats, tmp_path / "run", lora=False, train__max_steps=2, train__global_batch_size=1)
     weights = (
@@ -46,6 +47,7 @@ def test_the_plan_counts_what_zero_3_keeps_on_the_host(model, chats, tmp_path):
     assert plan.memory.host / plan.parameters.total == pytest.approx(held, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["zero3", "fsdp"])
 def test_4_bit_weights_are_sharded_too(model, chats, tmp_path, backend):
     keys = {"model__quantization": "4bit", "lora": {"r": 1, "targets": ["q_proj"]}, "train__max_steps": 1}

@@ -27,6 +27,7 @@ def sft(tiny_llama, chats, tmp_path):
     return launch(tiny_job(tiny_llama, chats, tmp_path / "sft", train__max_steps=2))
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_adapter_that_it_began_from(sft, pairs, tmp_path, monkeypatch):
     unbroken = launch(tiny_job(sft.final, pairs, tmp_path / "unbroken", **DPO))
     run = launch(job := tiny_job(sft.final, pairs, tmp_path / "dpo", **DPO), stop_at=2)

@@ -204,6 +204,7 @@ def test_a_changed_curve_is_restored_from_the_checkpoint(job, whole):
     assert (run.path / "kept/metrics.jsonl").read_text().startswith(changed)
 
 
+@pytest.mark.slow
 def test_one_damaged_byte_never_gives_another_curve(job, whole, originals):
     """Each file that a resume reads is damaged in turn, at a seeded place. The job is the user's own input."""
     run, spare, draw, resumed = RunFolder.of(job), originals[1], random.Random(0), 0

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from shardrun.trainer.checkpoint.folder import checkpoint_path, read_state, saved_steps
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.util.errors import UserError
-from support.combinations import exhaustive
+from support.combinations import slow
 from support.ranks import faults
 from support.runs import (
     assert_same_curve,
@@ -27,7 +27,7 @@ from support.runs import (
 from support.tiny import make_model, write_chats
 
 
-@pytest.mark.parametrize("lora", [False, exhaustive(True)])
+@pytest.mark.parametrize("lora", [False, slow(True)])
 def test_a_run_that_changes_layout_at_every_start_gives_the_uninterrupted_curve(
     tiny_llama, chats, tmp_path, lora
 ):
@@ -143,7 +143,7 @@ def test_a_checkpoint_from_a_later_release_is_refused(job):
         read_state(file.parent)
 
 
-@pytest.mark.parametrize(("backend", "ranks"), [("single", 1), ("zero2", 2), ("zero3", 2)])
+@pytest.mark.parametrize(("backend", "ranks"), [("single", 1), ("zero2", 2), slow("zero3", 2)])
 def test_the_best_step_is_kept_and_becomes_final(chats, tmp_path, backend, ranks):
     model, held_out = make_model(tmp_path / "model"), write_chats(tmp_path / "eval.jsonl", 7, seed=3)
     keys = {

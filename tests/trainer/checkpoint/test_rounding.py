@@ -14,6 +14,7 @@ from shardrun.trainer.checkpoint.rounding import stochastic
 from shardrun.trainer.checkpoint.tensors import SavedTensors
 from shardrun.trainer.export import merging
 from shardrun.trainer.export.check import ExportError
+from support.combinations import slow
 from support.commands import contents, refusal, succeeds
 from support.exports import adapter_job, merge
 from support.runs import launch, tiny_job
@@ -63,7 +64,7 @@ def test_rounding_is_right_on_average_and_leaves_exact_values_alone(dtype):
     assert torch.equal(stochastic(values[333:], dtype, 0, 333), stochastic(values, dtype, 0)[333:])
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", slow("fp16")])
 def test_a_merge_keeps_a_small_update_and_is_the_same_each_time(base, small_adapter, tmp_path, precision):
     exact = weights(merge(small_adapter, tmp_path / "exact"))
     found = weights(merge(small_adapter, tmp_path / "first", precision))
@@ -116,7 +117,7 @@ def test_a_full_fine_tune_keeps_its_update_in_any_dtype(base, chats, tmp_path):
     assert "Use bf16, fp16, fp32" in refusal("export", run.path, "--dtype", "int8")
 
 
-@pytest.mark.parametrize("plan", [("single", 1), ("fsdp", 2), ("zero2", 2)])
+@pytest.mark.parametrize("plan", [("single", 1), ("fsdp", 2), slow(("zero2", 2))])
 def test_the_final_scores_of_a_full_fine_tune_are_those_of_its_export(base, chats, tmp_path, plan):
     keys = {"train__max_steps": 3, "train__learning_rate": 1e-5, "execution__precision": "bf16"}
     run = launch(tiny_job(base, chats, tmp_path / "run", lora=False, data__eval=str(chats), **keys), *plan)

@@ -8,7 +8,7 @@ from shardrun.launcher.planning.user_configs import pins_from_deepspeed_config
 from shardrun.trainer.config.deepspeed_file import completed_config
 from shardrun.trainer.config.launch_environment import job_as_launched
 from shardrun.trainer.util.errors import UserError
-from support.combinations import exhaustive
+from support.combinations import slow
 from support.runs import assert_same_curve, launch, tiny_job
 
 SAMPLES = {
@@ -27,7 +27,7 @@ def alone(tiny_llama, chats, tmp_path_factory):
     return launch(tiny_job(tiny_llama, chats, tmp_path_factory.mktemp("alone") / "run", lora=False))
 
 
-@pytest.mark.parametrize("name", [exhaustive(name) if "llamafactory" in name else name for name in SAMPLES])
+@pytest.mark.parametrize("name", [slow(name) if "llamafactory" in name else name for name in SAMPLES])
 def test_other_projects_deepspeed_files_run_as_they_are(test_data, tiny_llama, chats, alone, tmp_path, name):
     file, (backend, offload) = test_data / f"configs/deepspeed/{name}.json", SAMPLES[name]
     keys = {

@@ -59,6 +59,7 @@ def test_gloo_uses_the_interface_that_nccl_is_told_to(job, nodes):
     assert received("ib0") - before["ib0"] > 2 * (received("eth0") - before["eth0"])
 
 
+@pytest.mark.slow
 def test_nodes_that_cannot_reach_each_other_say_so(job, nodes):
     job = job.updated({"execution.hang_timeout": "3s"})
     before = partial(impatient, partial(on_its_node, nodes, *[{"GLOO_SOCKET_IFNAME": "lo"}] * 2))

@@ -11,6 +11,7 @@ from support.ranks.stalls import as_its_own_node, at_the_third_pass, queue_a_col
 from support.runs import failure, tiny_job
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_for_its_device_is_not_blamed_and_all_leave_a_trace(tiny_llama, chats, tmp_path):
     job = tiny_job(tiny_llama, chats, tmp_path / "run", train__max_steps=8, execution__hang_timeout="6s")
     error = failure(job, "ddp", 2, before=partial(at_the_third_pass, queue_a_collective_and_wait_elsewhere))

@@ -8,6 +8,7 @@ import pytest
 from shardrun.trainer.checkpoint.folder import saved_steps
 from shardrun.trainer.run.failure import read_failure
 from shardrun.trainer.run.folder import RunFolder
+from support.combinations import slow
 from support.ranks import faults
 from support.runs import (
     assert_same_curve,
@@ -65,7 +66,7 @@ def test_out_of_memory_inside_a_collective_is_left_to_the_launcher(job_in, tmp_p
         (partial(faults.crash, 1, 5), ["Rank 1 failed", "ZeroDivisionError"]),
         (partial(faults.send_signal, 1, 5, "SIGKILL"), ["Rank 1 died"]),
         (partial(faults.hang, 1, 5), ["Rank 1 hangs", "sleep_for_ever"]),
-        (partial(faults.send_signal, 1, 5, "SIGSTOP"), ["Rank 1 hangs", "suspended"]),
+        slow(partial(faults.send_signal, 1, 5, "SIGSTOP"), ["Rank 1 hangs", "suspended"]),
     ],
 )
 def test_a_rank_that_dies_or_hangs_ends_the_run_and_is_named(job_in, tmp_path, fault, words):
@@ -84,10 +85,10 @@ def rows_with_poison(path, poisoned):
     ("backend", "offload"),
     [
         ("ddp", "none"),
-        ("zero1", "none"),
+        slow("zero1", "none"),
         ("zero2", "none"),
         ("zero3", "none"),
-        ("zero3", "all"),
+        slow("zero3", "all"),
         ("fsdp", "none"),
     ],
 )

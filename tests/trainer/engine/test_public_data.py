@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from support.combinations import slow
 from support.runs import curve, launch, tiny_job
 from support.tiny import make_model, make_tokenizer
 
@@ -23,7 +24,9 @@ def base_model(test_data, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("name", [*(f"chat/{name}" for name in CHAT), "text/shakespeare.txt"])
+@pytest.mark.parametrize(
+    "name", ["text/shakespeare.txt", f"chat/{CHAT[0]}", *(slow(f"chat/{name}") for name in CHAT[1:])]
+)
 def test_it_trains_with_no_columns_given(test_data, base_model, tmp_path, name):
     keys = {"data__max_samples": 6, "train__global_batch_size": 1, "train__max_steps": 2}
     run = launch(tiny_job(base_model, test_data / name, tmp_path / "run", **keys))

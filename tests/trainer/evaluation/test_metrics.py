@@ -138,6 +138,7 @@ def hook_scores(hooks, predictions, rows, references=None, warn=pytest.fail):
     return metric.scores()
 
 
+@pytest.mark.slow
 def test_humanevals_own_solutions_pass_and_empty_ones_fail(test_data):
     rows = [
         json.loads(line)

@@ -4,13 +4,14 @@ from functools import partial
 
 import pytest
 
+from support.combinations import slow
 from support.ranks import saves
 from support.runs import assert_same_curve, tiny_job, train_only
 
 TOKENS = 12
 
 
-@pytest.mark.parametrize(("backend", "lora"), [("fsdp", False), ("zero3", True)])
+@pytest.mark.parametrize(("backend", "lora"), [("fsdp", False), slow("zero3", True)])
 def test_the_gathers_do_not_grow_with_the_tokens(tiny_llama, chats, tmp_path, backend, lora):
     keys = {"lora": lora, "data__eval_size": 3, "eval__hooks": ["exact_match"], "eval__every": 1}
     keys |= {"eval__max_new_tokens": TOKENS, "train__max_steps": 2, "train__learning_rate": 1e-3}

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from shardrun import launcher
 from shardrun.trainer.config.job_file import load_job
+from support.combinations import slow
 from support.commands import contents, succeeds
 from support.preferences import token_rows
 from support.runs import curve, launch, tiny_job
@@ -63,7 +64,7 @@ def test_the_cards_code_loads_the_model_that_was_trained(sft, tmp_path):
     torch.testing.assert_close(by_its_card(sft.final)(tokens).logits, merged(tokens).logits)
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("model_type", ["gemma3", slow("qwen3_5")])
 def test_the_cards_code_loads_a_multimodal_adapter_with_nested_overrides(family, chats, tmp_path, model_type):
     keys = {"model__config": {"text_config": {"rms_norm_eps": 0.1}}, "train__max_steps": 1}
     added = [f"<{number}>" for number in range(60)]  # More than the embeddings have spare rows for.
@@ -92,7 +93,7 @@ def test_an_adapter_brings_its_overrides_as_a_reference_too(sft, tmp_path):
     assert curve(run) == [pytest.approx(0.693147, abs=1e-4)]
 
 
-@pytest.mark.parametrize("through", ["adapter", "merged", "fresh"])
+@pytest.mark.parametrize("through", ["adapter", slow("merged"), slow("fresh")])
 def test_the_card_has_the_whole_chain(sft, chats, tmp_path, through):
     pairs, start = write_rows(tmp_path / "pairs.jsonl", token_rows()), sft.final
     if through == "merged":

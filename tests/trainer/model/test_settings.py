@@ -14,6 +14,7 @@ from shardrun.trainer.planning.memory.measuring import measure_model
 from shardrun.trainer.planning.memory.shape import MicroBatchShape
 from shardrun.trainer.resolving.spec import model_spec
 from shardrun.trainer.util.errors import UserError
+from support.combinations import slow
 from support.commands import refusal, succeeds
 from support.oracles.reference import plain_training
 from support.runs import assert_same_weights, curve, final_weights, launch, tiny_job
@@ -77,7 +78,7 @@ def expected(tiny_llama, chats, tmp_path_factory):
     ("case", "backend"),
     [
         *((case, backend) for case in ("rslora", "dora", "freeze") for backend in ("single", "fsdp")),
-        ("dora", "zero3"), ("freeze", "zero3"), ("qdora", "fsdp"),
+        slow("dora", "zero3"), ("freeze", "zero3"), ("qdora", "fsdp"),
     ],
 )  # fmt: skip
 def test_a_setting_trains_as_the_libraries_do(tiny_llama, chats, expected, tmp_path, case, backend):

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from shardrun.trainer.resolving.job import resolve
 from support import pairs
+from support.combinations import slow
 from support.runs import curve, tiny_job, train_only
 
 STEPS, SIZE, RATE = 3, 5, 0.05
@@ -63,8 +64,8 @@ def expected(job_for, tiny_llama, tmp_path_factory):
         ("single", 1, {"execution__share_prefix": True}),
         ("single", 1, {"execution__share_prefix": False, "execution__micro_batch_tokens": 16}),
         ("ddp", 3, {}),
-        ("zero2", 2, {"execution__micro_batch_tokens": 128}),
-        ("zero3", 2, {"execution__micro_batch_tokens": 128}),
+        slow("zero2", 2, {"execution__micro_batch_tokens": 128}),
+        slow("zero3", 2, {"execution__micro_batch_tokens": 128}),
         ("fsdp", 2, {"execution__micro_batch_tokens": 128, "execution__gradient_checkpointing": True}),
     ],
 )

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from shardrun.launcher.cluster.requeueing import progress
 from shardrun.trainer.run.folder import RunFolder
 from support import preferences
+from support.combinations import slow
 from support.commands import flip_bit, refusal, succeeds
 from support.preferences import PLAIN_SGD, token_rows
 from support.runs import assert_same_curve, curve, launch, tiny_job, train_only
@@ -163,7 +164,7 @@ def test_a_quantized_run_does_not_use_the_values_of_one_with_other_layers_quanti
     assert curve(run) == [pytest.approx(math.log(2), abs=1e-5)]
 
 
-@pytest.mark.parametrize("other", [{"lora": True}, {"execution__micro_batch_tokens": 40}])
+@pytest.mark.parametrize("other", [{"lora": True}, slow({"execution__micro_batch_tokens": 40})])
 def test_in_bf16_the_curve_does_not_depend_on_what_the_cache_holds(job_for, cache, other):
     keys = {"execution__precision": "bf16", "lora": False}
     alone = train_only(job_for("alone", **keys), stop_at=2)

@@ -13,7 +13,7 @@ from shardrun import launcher
 from shardrun.launcher.cli import app
 from shardrun.trainer.resolving.identity import score_names
 from shardrun.trainer.resolving.job import resolve
-from support.combinations import grid
+from support.combinations import grid, slow
 from support.runs import assert_same_curve, curve, launch, tiny_job, train_only
 from support.tiny import WORDS, make_model, make_tokenizer, write_rows
 
@@ -118,6 +118,9 @@ def test_every_layout_gives_one_curve_and_one_score(job_for, lora, backends):
         }
 
 
+@pytest.mark.parametrize(
+    "job_for", [task if task == "causal-lm" else slow(task) for task in TASKS], indirect=True
+)
 def test_dropout_is_on_from_an_adapters_first_step_and_a_resume_repeats_it(job_for):
     keys = {"lora": True, "train__max_steps": 3, "eval__every": 1}
     dropout = {"causal-lm": "attention_dropout", "seq2seq": "dropout_rate"}
@@ -235,6 +238,7 @@ def test_a_tag_that_only_eval_has_is_scored_as_missed(tmp_path):
     assert results(run)["recall"] == 0.5
 
 
+@pytest.mark.slow
 def test_generated_code_keeps_its_indentation_and_loses_its_end_token(tmp_path):
     row = {"prompt": "def one():\n", "canonical_solution": "    return 1\n", "entry_point": "one"}
     data = write_rows(tmp_path / "code.jsonl", [row | {"test": "def check(f):\n    assert f() == 1"}] * 2)

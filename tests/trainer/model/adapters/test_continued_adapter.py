@@ -91,6 +91,7 @@ def test_a_fresh_adapter_starts_where_the_old_one_ended_with_its_own_settings(sf
     assert "Add --merge" in refusal("export", moved, "--hub", "me/model")
 
 
+@pytest.mark.slow
 def test_a_run_outlives_a_fresh_parent_whose_folder_held_its_base(sft, chats, tmp_path):
     succeeds(*train(sft.final, chats, tmp_path / "fresh"), "lora.fresh=true")
     parent = RunFolder((tmp_path / "fresh").rename(tmp_path / "parent"))

@@ -12,6 +12,7 @@ from shardrun.trainer.model.kernels.lora import set_fused
 from shardrun.trainer.model.loading.quantization import quantized
 from shardrun.trainer.model.moe.grouped_matmul import Groups, StackMatmul
 from shardrun.trainer.model.moe.quantized_stack import QuantizedStack
+from support.combinations import slow
 from support.runs import assert_same_curve, tiny_job, train_only
 
 SIZE, ROWS = 128, 1024
@@ -93,7 +94,7 @@ def test_experts_keep_an_update_below_their_spacing(joins, quantization, monkeyp
     assert kept(after - before, wanted) == pytest.approx(1, abs=0.1)
 
 
-@pytest.mark.parametrize("backend", ["fsdp", "zero3"])
+@pytest.mark.parametrize("backend", ["fsdp", slow("zero3")])
 def test_sharded_weights_are_gathered_for_the_plain_steps_too(tiny_llama, chats, tmp_path, backend):
     keys = {"execution__precision": "bf16", "execution__kernels": "plain", "train__learning_rate": 1e-3}
     alone = train_only(tiny_job(tiny_llama, chats, tmp_path / "alone", **keys))

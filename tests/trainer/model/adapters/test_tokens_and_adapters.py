@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from shardrun.trainer.model.skeleton import build_skeleton
 from shardrun.trainer.resolving.spec import model_spec
 from shardrun.trainer.util.errors import UserError
+from support.combinations import slow
 from support.runs import assert_same_curve, curve, final_weights, launch, tiny_job
 from support.tiny import make_model, make_tokenizer, write_rows
 
@@ -31,7 +32,7 @@ def one_chat(tmp_path_factory):
     return write_rows(tmp_path_factory.mktemp("chat") / "chat.jsonl", [{"messages": messages}] * 2)
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [slow(False), True])
 def test_added_and_template_tokens_train_under_lora_and_the_export_stops(one_chat, tmp_path, tied):
     tokenizer = make_tokenizer(None, special_tokens=["<|im_end|>"])  # There, but never trained.
     base = make_model(tmp_path / "base", tokenizer=tokenizer, tie_word_embeddings=tied)
@@ -74,7 +75,7 @@ def test_gradients_reach_the_adapters_through_checkpointing(tiny_llama, chats, t
     assert all(values.any() for values in final_weights(run).values())
 
 
-@pytest.mark.parametrize(("backend", "ranks"), [("single", 1), ("zero3", 2)])
+@pytest.mark.parametrize(("backend", "ranks"), [("single", 1), slow("zero3", 2)])
 def test_an_adapters_folder_continues_that_adapter(tiny_llama, chats, tmp_path, backend, ranks):
     keys = {"data__eval": str(chats), "train__max_steps": 4}
     lora = {"r": 4, "targets": ["q_proj", "up_proj"], "modules_to_save": ["lm_head"]}

@@ -23,6 +23,7 @@ from shardrun.trainer.model.kernels.fused_modules import replacements
 from shardrun.trainer.model.loading.quantization import quantized
 from shardrun.trainer.model.recompute.activation_checkpointing import as_recomputable, checkpoint_selectively
 from shardrun.trainer.run.folder import RunFolder
+from support.combinations import slow
 from support.ranks import kernels
 from support.runs import assert_same_curve, failure, launch, tiny_job, train_only
 from support.tiny import make_model
@@ -107,6 +108,7 @@ def test_a_module_with_the_usual_parts_and_another_formula_stays(tiny_llama):
     assert [path for path, _ in replacements(torch.nn.Sequential(mlp, other), as_recomputable)] == ["0"]
 
 
+@pytest.mark.slow
 def test_ligers_own_kernels_pass_their_checks_and_train_the_plain_curve(chats, tmp_path):
     pytest.importorskip("liger_kernel")
     keys = SGD | {"train__max_steps": 2, "train__global_batch_size": 2, "data__max_length": 48}
@@ -149,7 +151,14 @@ def test_wrong_gradients_with_the_right_loss_turn_packing_off(job_for, plain, tm
 
 @pytest.mark.parametrize(
     ("backend", "lora"),
-    [("ddp", True), ("zero2", False), ("zero3", True), ("zero3", False), ("fsdp", True), ("fsdp", False)],
+    [
+        ("ddp", True),
+        ("zero2", False),
+        ("zero3", True),
+        slow("zero3", False),
+        ("fsdp", True),
+        slow("fsdp", False),
+    ],
 )
 def test_swapped_modules_and_selective_checkpointing_keep_the_curve(job_for, plain, tmp_path, backend, lora):
     job = job_for(tmp_path / "run", lora=lora, execution__gradient_checkpointing="selective")
@@ -178,7 +187,7 @@ def test_selective_checkpointing_frees_the_results_of_norms_and_gates(tiny_llama
     assert (results_alive(False), results_alive(True)) == (6, 0)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", slow("fp16")])
 def test_4bit_weights_survive_fsdps_copies_on_a_gpu(job_for, tmp_path, precision):
     job = job_for(tmp_path / "run", model__quantization="4bit", execution__precision=precision)
     run = train_only(job, "fsdp", 2, before=kernels.copy_as_cuda_does)

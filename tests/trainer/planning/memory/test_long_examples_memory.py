@@ -46,12 +46,14 @@ def measured(tmp_path_factory):
     return measure
 
 
+@pytest.mark.slow
 def test_two_context_ranks_each_hold_little_over_half(measured):
     (alone,), _ = measured()
     ranks, _ = measured(2, context_parallel=2)
     assert all(0.4 * alone["peak"] < rank["peak"] <= 0.6 * alone["peak"] for rank in ranks)
 
 
+@pytest.mark.slow
 def test_tiling_lowers_the_peak(measured):
     (whole,), _ = measured(gradient_checkpointing=True)
     (tiled,), _ = measured(gradient_checkpointing=True, tile_tokens=128)

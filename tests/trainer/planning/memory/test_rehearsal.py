@@ -2,6 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from transformers import AutoConfig
 
 from support.models.workloads import CONFIGS
@@ -9,6 +10,7 @@ from support.models.workloads import CONFIGS
 SCRIPT = Path(__file__).parents[4] / "scripts" / "rehearse.py"
 
 
+@pytest.mark.slow
 def test_a_rehearsal_on_fake_ranks_holds_and_sends_what_the_plan_says(tmp_path):
     AutoConfig.for_model(**CONFIGS["70b"] | {"num_hidden_layers": 4, "vocab_size": 32000}).save_pretrained(
         tmp_path
