@@ -33,9 +33,9 @@ TESTED_ELSEWHERE = {
         "_hp_mapping lp_fragment_address get_hp_fragment ds_tensor ds_numel"
     ),
     "trainer/checkpoint/test_resume.py::test_the_best_step_is_kept_and_becomes_final": "update_lp_params",
-    "trainer/checkpoint/test_streaming.py::test_a_streamed_merge_equals_a_whole_one": "_weight_conversions",
-    "trainer/evaluation/test_sharded_generation.py::test_the_gathers_do_not_grow": "ds_active_sub_modules",
-    "trainer/model/forward/test_kernels.py::test_ligers_own_kernels_pass_their_checks": (
+    "trainer/export/test_streaming.py::test_a_streamed_merge_equals_a_whole_one": "_weight_conversions",
+    "trainer/generation/test_sharded_generation.py::test_the_gathers_do_not_grow": "ds_active_sub_modules",
+    "trainer/model/kernels/test_kernels.py::test_ligers_own_kernels_pass_their_checks": (
         "LigerRMSNormFunction LigerSiLUMulFunction LigerGELUMulFunction cross_entropy_forward"
     ),
     "trainer/data/readers/test_readers.py::test_save_to_disk_gives_the_split_asked_for": "_type _data_files",

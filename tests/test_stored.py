@@ -27,7 +27,6 @@ from support.stored import cap_memory, copy_of_stored, try_every_command
 NEWEST = max(checkpoints.FORMAT_VERSION, run_folder.FORMAT_VERSION)
 STORED = Path(__file__).with_name("stored")
 RUNS = [str(file.parent.relative_to(STORED)) for file in sorted(STORED.rglob("job.yaml"))]
-OLDEST_AND_NEWEST = ("format-1/run", f"format-{NEWEST}/run")
 
 
 @pytest.fixture(params=[f"format-{version}" for version in range(1, NEWEST + 1)])
@@ -87,7 +86,7 @@ def test_its_checksums_and_its_record_still_hold(tmp_path, name):
     assert [name for name in contents(run.path) if not name.startswith(".")] == []
 
 
-@pytest.mark.parametrize("name", [name if name in OLDEST_AND_NEWEST else slow(name) for name in RUNS])
+@pytest.mark.parametrize("name", [name if name == "format-1/run" else slow(name) for name in RUNS])
 def test_every_command_works_on_it_under_a_cap_on_memory_before_and_after_it_finishes(
     tmp_path, data_cache, name
 ):

@@ -181,6 +181,7 @@ SIZES = st.tuples(st.integers(2, 60), st.integers(4, 200), st.integers(1, 4), st
 CARDS = st.sampled_from(["t4", "a100-80gb"])
 
 
+@pytest.mark.slow
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(workloads(), CARDS, SIZES, st.integers(0, 3), st.integers(1, 5))
 def test_more_memory_or_devices_never_turns_a_fit_into_a_refusal(work, card, sizes, which, more):

@@ -6,6 +6,7 @@ import sys
 import threading
 
 import psutil
+import pytest
 
 from shardrun.launcher.runs.supervising import supervise
 from shardrun.trainer.run.folder import RunFolder
@@ -28,6 +29,7 @@ run.update_status(state="stopped")
 """
 
 
+@pytest.mark.slow
 def test_a_save_may_outlast_torchruns_shutdown_timeout(tmp_path, monkeypatch):
     # torch 2.11 has no such variable and always allows 30 s. Here that limit is shortened.
     monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1")

@@ -40,6 +40,7 @@ def whole(job_in, tmp_path_factory):
     return launch(job_in(tmp_path_factory.mktemp("whole") / "run", checkpoint__every=2, checkpoint__keep=3))
 
 
+@pytest.mark.slow
 def test_a_stopped_run_goes_on_by_the_printed_command(job_in, whole, tmp_path):
     job = job_in(tmp_path / "a run's folder", execution__backend="zero3", execution__processes_per_node=2)
     first = shardrun("train", job_file(job), "--stop-at-step", 2)

@@ -196,7 +196,7 @@ def test_a_sweep_that_cannot_work_leaves_no_folder(words, tmp_path, given, cause
     assert not (tmp_path / "sweep").exists()
 
 
-@pytest.mark.parametrize("finished", [True, False])
+@pytest.mark.parametrize("finished", [True, slow(False)])
 def test_a_sweep_is_refused_once_its_data_has_changed(tiny_llama, tmp_path, finished):
     rows, output = write_chats(tmp_path / "chats.jsonl", rows=12), tmp_path / "sweep"
     keys = ["train.max_steps=1", "data.eval_size=2", "lora.r=[2,4]", f"output={output}", "--all"]

@@ -13,7 +13,7 @@ from shardrun.trainer.checkpoint.checkpointer import Checkpointer
 from shardrun.trainer.checkpoint.folder import saved_steps
 from shardrun.trainer.checkpoint.host_copy import HostCopy
 from shardrun.trainer.checkpoint.tensors import SavedTensors
-from shardrun.trainer.evaluation import predictor
+from shardrun.trainer.evaluation import runner
 from shardrun.trainer.generation import batches as generation
 from shardrun.trainer.model.loading.placement import Placement
 from support.runs import wait_for
@@ -99,13 +99,13 @@ def count_reads(folder):
 
 def count_gathers(folder):
     """Generates everything twice, the first time as if the whole model did not fit, and notes the all-gathers."""
-    generate, fits = predictor.generate, generation._whole_model_fits
+    generate, fits = runner.generate, generation._whole_model_fits
 
     def twice(*arguments):
-        for verdict in (lambda backend: False, fits):
+        for verdict in (lambda backend, plan: False, fits):
             generation._whole_model_fits = verdict
             texts, collectives = _counting_collectives(generate, *arguments)
             _note(folder, texts=texts, gathers=sum("allgather" in name for name in collectives))
         return texts
 
-    predictor.generate = twice
+    runner.generate = twice

@@ -78,6 +78,7 @@ def test_each_gives_the_plain_result(job_for, plain, tmp_path, backend, ranks, l
     assert_same_result(run, plain(lora))
 
 
+@pytest.mark.slow
 def test_one_run_resumes_across_all_of_them(job_for, plain, tmp_path):
     stages = [
         ("ddp", 2, SPLIT),
@@ -92,7 +93,7 @@ def test_one_run_resumes_across_all_of_them(job_for, plain, tmp_path):
     assert_same_result(run, plain(False))
 
 
-@pytest.mark.parametrize("model_type", ["gpt_oss", "gemma2"])
+@pytest.mark.parametrize("model_type", ["gpt_oss", slow("gemma2")])
 def test_sinks_windows_experts_and_soft_capping_are_split_too(family, chats, tmp_path, model_type):
     model = (
         make_model(tmp_path / "model", "gemma2", sliding_window=9)

@@ -39,7 +39,7 @@ def job_for(tiny_llama, chats, tmp_path):
         # DeepSpeed's CPU Adam takes a minute to compile.
         slow("zero2", "optimizer", "adamw", note_optimizers, "DeepSpeedCPUAdam"),
         slow("zero3", "all", "adamw", note_optimizers, "DeepSpeedCPUAdam"),
-        ("zero1", "optimizer", "adamw", without_a_compiler, "AdamW"),
+        slow("zero1", "optimizer", "adamw", without_a_compiler, "AdamW"),
     ],
 )
 def test_an_offloaded_optimizer_equals_plain_pytorch_across_a_resume(

@@ -110,7 +110,7 @@ def test_tied_heads_experts_shared_prefixes_and_checkpointing_under_sharding(
 
 @pytest.mark.parametrize(
     ("quantization", "backends"),
-    [("4bit", ["ddp", "zero1", "zero2", "zero3", "fsdp"]), ("8bit", ["ddp", "zero2"])],
+    [("4bit", ["ddp", "zero1", "zero2", "zero3", "fsdp"]), slow("8bit", ["ddp", "zero2"])],
 )
 def test_qlora_gives_one_curve(job_for, expected, untrained, tmp_path, quantization, backends):
     keys = {"model__quantization": quantization}

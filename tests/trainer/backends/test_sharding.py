@@ -6,6 +6,7 @@ import pytest
 
 from shardrun.launcher.hardware import load_hardware
 from shardrun.launcher.planning.search import make_plan
+from support.combinations import slow
 from support.models.workloads import workload
 from support.ranks.census import count_tensors
 from support.runs import launch, tiny_job
@@ -19,7 +20,7 @@ def model(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize(("backend", "ranks"), [("zero3", 2), ("fsdp", 3)])
+@pytest.mark.parametrize(("backend", "ranks"), [slow("zero3", 2), ("fsdp", 3)])
 def test_each_rank_holds_its_share_of_the_weights_and_the_optimizer(model, chats, tmp_path, backend, ranks):
     keys = {"lora": False, "train__max_steps": 2, "train__global_batch_size": 1}
     run = launch(

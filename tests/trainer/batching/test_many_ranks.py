@@ -32,7 +32,7 @@ def step_of(tiny_llama, tmp_path_factory):
 
     def step(rank, world_size):
         ranks = SimpleNamespace(rank=rank, world_size=world_size, device=torch.device("cpu"))
-        batcher = Batcher(objective.forward, objective.dummy_group(), ranks, in_lockstep=False)
+        batcher = Batcher(objective.forward, objective.batcher.dummy_group, ranks, in_lockstep=False)
         loader = StepLoader(job.train, split, Sampler(job, split), batcher, prefetch=False)
         batch = loader.load(1, BUDGET)
         prepared = with_extras(batch.groups, lambda group: Extras(baseline=group.index))

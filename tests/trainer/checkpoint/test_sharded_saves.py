@@ -14,6 +14,7 @@ from shardrun.trainer.checkpoint.folder import checkpoint_path, saved_steps
 from shardrun.trainer.checkpoint.host_copy import HostCopy
 from shardrun.trainer.checkpoint.index import index_text
 from shardrun.trainer.run.folder import RunFolder
+from support.combinations import slow
 from support.ranks import faults, saves
 from support.runs import assert_same_curve, failure, launch, tiny_job, train_only
 
@@ -26,7 +27,7 @@ def whole(tiny_llama, chats, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("saving", "resuming"), [("fsdp", "zero2"), ("zero2", "zero3"), ("zero3", "ddp"), ("ddp", "fsdp")]
+    ("saving", "resuming"), [("fsdp", "zero2"), slow("zero2", "zero3"), ("zero3", "ddp"), slow("ddp", "fsdp")]
 )
 def test_a_slow_save_holds_its_own_step_while_training_goes_on(
     tiny_llama, chats, whole, tmp_path, saving, resuming

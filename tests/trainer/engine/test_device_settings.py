@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 from types import SimpleNamespace
 import torch
@@ -14,6 +16,7 @@ print(torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cuda.matmul.allow_
 """
 
 
+@pytest.mark.slow
 def test_cudnn_is_not_left_to_plan_attention_for_each_new_shape():
     assert subprocess.check_output([sys.executable, "-c", PROGRAM], text=True).split() == [
         "True",

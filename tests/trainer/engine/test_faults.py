@@ -86,7 +86,7 @@ def rows_with_poison(path, poisoned):
     [
         ("ddp", "none"),
         slow("zero1", "none"),
-        ("zero2", "none"),
+        slow("zero2", "none"),
         ("zero3", "none"),
         slow("zero3", "all"),
         ("fsdp", "none"),

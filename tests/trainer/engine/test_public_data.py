@@ -38,8 +38,8 @@ def test_it_trains_with_no_columns_given(test_data, base_model, tmp_path, name):
     ("name", "objective", "first_loss"),
     [
         ("preference/openai-preferred-output.jsonl", "dpo", math.log(2)),
-        ("preference/sharegpt-dpo.json", "dpo", math.log(2)),
-        ("chat/messages-kto.json", "kto", 0.5),
+        slow("preference/sharegpt-dpo.json", "dpo", math.log(2)),
+        slow("chat/messages-kto.json", "kto", 0.5),
     ],
 )
 def test_preferences_train_with_no_columns_given(

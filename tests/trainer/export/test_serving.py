@@ -106,6 +106,7 @@ def as_published(folder, *without, **keys):
     return folder
 
 
+@pytest.mark.slow
 def test_transformers_4_reads_an_export_as_it_was_trained(chats, tmp_path):
     if not (older := os.environ.get("SHARDRUN_TEST_TRANSFORMERS_4")):
         pytest.skip(

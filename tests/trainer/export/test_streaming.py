@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from shardrun.trainer.export import layer_stream, merging
 from shardrun.trainer.export.check import ExportError
 from shardrun.trainer.planning.memory import saving
+from support.combinations import slow
 from support.commands import succeeds
 from support.exports import adapter_job, merge
 from support.models.stored_formats import store_in_fp8
@@ -41,8 +42,8 @@ def assert_same_model(streamed, whole):
         ("llama", "bf16", {"lora__targets": ["lm_head", "q_proj"]}),
         ("t5", "fp32", {"task": "seq2seq"}),
         ("mixtral", "bf16", {"model__quantization": "4bit"}),
-        ("qwen3_5_moe", "fp32", {}),
-        ("nemotron_h", "bf16", {}),
+        slow("qwen3_5_moe", "fp32", {}),
+        slow("nemotron_h", "bf16", {}),
         ("qwen3_moe in fp8", "bf16", {}),
     ],
 )

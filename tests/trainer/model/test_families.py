@@ -13,11 +13,14 @@ from shardrun.trainer.model.skeleton import build_skeleton
 from shardrun.trainer.resolving.spec import model_spec
 from shardrun.trainer.util.errors import UserError
 from support import loading
+from support.combinations import slow
 from support.models.families import FAMILIES, load_published, make_family
 from support.oracles.examples import MIXED, compare, examples_of
 from support.runs import tiny_job
 
 MANUAL = Path(__file__).parents[3] / "docs/models.md"
+# A multimodal model, a MoE model, a hybrid, and one that is both.
+QUICK = ("gemma3", "qwen3_moe", "lfm2", "qwen3_5_moe")
 FULL = {"lora": False, "execution__share_prefix": True}
 
 
@@ -29,7 +32,7 @@ def trained_names(job):
     ]
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [name if name in QUICK else slow(name) for name in FAMILIES])
 def test_loss_and_gradients_are_the_published_models_and_the_manual_says_how_it_runs(
     family, chats, tmp_path, model_type
 ):
@@ -67,7 +70,7 @@ def test_a_checkpointed_hybrid_keeps_its_examples_apart_in_the_backward_pass(fam
 
 
 def test_the_check_finds_state_that_passes_between_examples(family, chats, tmp_path, monkeypatch):
-    monkeypatch.setattr(SeparateStates, "__init__", lambda *_: None)
+    monkeypatch.setattr(SeparateStates, "install", lambda *_: None)
     objective, plan = loading.loaded(tiny_job(family("lfm2"), chats, tmp_path, **FULL))
     assert "state passes" in plan.failed_checks["packing"]
     assert type(objective.forward) is ChunkedForward

@@ -10,6 +10,7 @@ from support.runs import curve, tiny_job
 from support.tiny import write_rows
 
 pytest.importorskip("trl")
+from support.combinations import slow
 from support.oracles import trl_oracle as oracle
 from support.runs import train_only
 
@@ -114,13 +115,13 @@ PLANS = {
     [
         ("dpo", "zero3", "single"),
         ("ipo", "single", "one group at a time"),
-        ("hinge, another reference", "fsdp", "single"),
-        ("smoothed, with cross-entropy", "single", "zero2"),
+        slow("hinge, another reference", "fsdp", "single"),
+        slow("smoothed, with cross-entropy", "single", "zero2"),
         ("kto", "single", "fsdp on 3"),
         ("orpo", "one group at a time", "ddp"),
         ("simpo", "single", "one group at a time"),
         ("distill", "single", "zero3"),
-        ("reverse distill", "one group at a time", "fsdp"),
+        slow("reverse distill", "one group at a time", "fsdp"),
         ("reward", "single", "zero3"),
     ],
 )

@@ -17,6 +17,7 @@ from shardrun import launcher
 from shardrun.launcher.cli import app
 from shardrun.trainer.reporting.summary import summarize
 from shardrun.trainer.util.errors import UserError
+from support.combinations import slow
 from support.preparing import advice, prepared
 from support.runs import curve, launch, tiny_job
 from support.tiny import WORDS, make_model, write_rows
@@ -187,7 +188,7 @@ def command(*words):
     return result.stdout
 
 
-@pytest.mark.parametrize("problem", ["multi-label", "regression"])
+@pytest.mark.parametrize("problem", ["multi-label", slow("regression")])
 def test_it_learns_and_its_scores_are_scikit_learns_and_scipys(bert, tmp_path, problem):
     best = {"multi-label": "micro_f1", "regression": "mse"}[problem]
     keys = {

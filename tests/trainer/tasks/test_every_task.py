@@ -54,6 +54,7 @@ TASKS = {
     "token-classification": ("bert", "TokenClassification", {}),
     "question-answering": ("bert", "QuestionAnswering", {"data__max_length": 24, "data__stride": 4}),
 }
+QUICK_LAYOUTS = {("seq2seq", False), ("token-classification", False), ("question-answering", True)}
 
 
 @pytest.fixture(scope="module", params=TASKS)
@@ -90,7 +91,11 @@ def command(*words, **options):
 
 @pytest.mark.parametrize(
     ("job_for", "lora", "backends"),
-    grid(zip(TASKS), [(True, ["zero2", "zero3"]), (False, ["ddp", "fsdp"])]),
+    [
+        (pytest.param if (task, lora) in QUICK_LAYOUTS else slow)(task, lora, backends)
+        for task in TASKS
+        for lora, backends in [(True, ["zero2", "zero3"]), (False, ["ddp", "fsdp"])]
+    ],
     indirect=["job_for"],
 )
 def test_every_layout_gives_one_curve_and_one_score(job_for, lora, backends):

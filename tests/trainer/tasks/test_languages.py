@@ -8,6 +8,7 @@ import sentencepiece
 import transformers
 
 from shardrun.trainer.util.errors import UserError
+from support.combinations import slow
 from support.preparing import prepared
 from support.runs import launch, tiny_job
 from support.tiny import write_rows
@@ -62,8 +63,8 @@ def rows(tmp_path):
     ("family", "keys", "at", "codes"),
     [
         ("mbart", {}, -1, ["en_XX", "de_DE"]),
-        ("mbart-50", {}, 0, ["en_XX", "de_DE"]),
-        ("m2m100", {}, 0, ["__en__", "__de__"]),
+        slow("mbart-50", {}, 0, ["en_XX", "de_DE"]),
+        slow("m2m100", {}, 0, ["__en__", "__de__"]),
         (
             "nllb",
             {"data__source_language": "eng_Latn", "data__target_language": "deu_Latn"},

@@ -20,6 +20,7 @@ print((resident[-1] - resident[20]) >> 20)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not local_cpu(local_host()).native_bf16, reason="needs a CPU that computes in bf16")
 def test_memory_does_not_grow_with_the_shapes_that_a_cpu_has_seen():
     unset = {name: value for name, value in os.environ.items() if "CACHE_CAPACITY" not in name}

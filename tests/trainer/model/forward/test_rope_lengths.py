@@ -51,6 +51,7 @@ def test_an_examples_loss_depends_on_no_other_example(kind, packed, chats, tmp_p
         assert losses.tolist() == pytest.approx(list(map(alone, lengths)), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_generated_text_depends_on_no_other_prompt(chats, tmp_path):
     folder = make(tmp_path / "model", "dynamic")
     job = tiny_job(folder, chats, tmp_path / "run", lora=False, eval__max_new_tokens=8)

@@ -61,6 +61,7 @@ def test_tiling_lowers_the_peak(measured):
     assert measured(tile_tokens=128)[0][0]["peak"] < 0.5 * measured()[0][0]["peak"]
 
 
+@pytest.mark.slow
 def test_offload_moves_each_layers_input_out_and_back(measured):
     (record,), _ = measured(activation_offload=True)
     assert record["to_host"] == record["to_device"] == LAYERS * record["tokens"] * HIDDEN * 4

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from shardrun import launcher
 from shardrun.trainer.util.user_code import code_checksums
+from support.combinations import slow
 from support.commands import contents, refusal, succeeds
 from support.preferences import token_rows
 from support.runs import assert_same_curve, curve, failure, launch, tiny_job
@@ -71,7 +72,7 @@ def test_a_finished_run_is_not_rewritten_and_its_sets_are_sorted(sft):
     assert (sft.final / "model.safetensors").exists()
 
 
-@pytest.mark.parametrize("replaced", ["reference", "teacher", "start"])
+@pytest.mark.parametrize("replaced", ["reference", slow("teacher"), slow("start")])
 def test_eval_refuses_a_replaced_second_model(tiny_llama, pairs, chats, tmp_path, replaced):
     other = make_model(tmp_path / "other", seed=1)
     objective = {"reference": {"name": "dpo", "reference": str(other)}, "start": "dpo"}.get(

@@ -70,6 +70,7 @@ def test_the_file_gives_the_taught_answers_and_stops_there(tools, run, exported)
     assert "warning" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_the_files_own_template_has_the_arguments_that_ollama_would_not_pass(tools, run, tmp_path):
     template = tmp_path / "template.jinja"
@@ -127,6 +128,7 @@ def unknown(tiny_llama, chats, tmp_path_factory):
     return launch(tiny_job(tiny_llama, chats, tmp_path_factory.mktemp("unknown") / "run", train__max_steps=1))
 
 
+@pytest.mark.slow
 def test_what_llama_cpp_cannot_do_is_refused_before_merging(tools, unknown, monkeypatch):
     assert "Q4_K_M, Q4_K_S" in refusal("export", unknown.path, "--gguf", "Q9")
     monkeypatch.setattr(exporting, "QUICK_MERGE_BYTES", 0)
