@@ -80,14 +80,12 @@ def submit_script(script: Path, options: Collection[str], *arguments: str) -> st
 def job_state(job_id: str) -> JobState | None:
     """Look a job up, or return None if Slurm has forgotten it. Raises `SlurmError` if Slurm cannot be reached."""
     try:
-        lines = output(
-            "squeue", "--noheader", "--states=all", f"--jobs={job_id}", "-o", "%T|%r|%S"
-        ).splitlines()
+        shown = output("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "-o", "%T|%r|%S")
     except SlurmError as error:
         if "Invalid job id" not in str(error):
             raise
-        lines = []
-    if lines:
+        shown = ""
+    if lines := shown.splitlines():
         return JobState(*lines[0].split("|")[:3])
     with suppress(SlurmError):  # Not every cluster has job accounting.
         for line in output("sacct", "-nPX", f"--jobs={job_id}", "--format=State").splitlines()[-1:]:

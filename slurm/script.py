@@ -99,17 +99,8 @@ def _container_command(script: BatchScript) -> tuple[list[str], list[str]]:
     mounts = ",".join(f"{path}:{path}" for path in script.mounts)
     if script.container.endswith(".sif") or re.match("(oras|library)://", script.container):
         gpu = [script.gpu_flag] if script.gpu_flag else []
-        return [
-            "apptainer",
-            "exec",
-            *gpu,
-            "--bind",
-            mounts,
-            "--pwd",
-            script.workdir,
-            script.container,
-            "python3",
-        ], []
+        options = [*gpu, "--bind", mounts, "--pwd", script.workdir]
+        return ["apptainer", "exec", *options, script.container, "python3"], []
     # With a name, the job's later steps reuse the image that the first one unpacked.
     values = {"image": script.container, "name": "shardrun", "mounts": mounts, "workdir": script.workdir}
     return ["python3"], [f"--container-{key}={value}" for key, value in values.items()]

@@ -132,20 +132,20 @@ class Checkpointer:
             with self._unwatched():
                 self._rotate(best)
             return
-        clock, draft, state = (
-            _Clock(time.perf_counter()),
-            Draft(self._backend, folder),
-            self._state(step, best),
-        )
+        clock = _Clock(time.perf_counter())
+        draft = Draft(self._backend, folder)
+        state = self._state(step, best)
         events = read_log(self._run.metrics_file).events if ranks.is_main else []
-        copies, self.saved_step = None if in_foreground else self._copied(draft), step
+        copies = None if in_foreground else self._copied(draft)
+        self.saved_step = step
         ranks.barrier()  # The slowest copy is what stalls training.
         if copies is None:
             draft.write()
             with self._unwatched():
                 self._publish(draft, state, events, clock)
             return
-        clock.released, written = time.perf_counter(), self._thread.submit(draft.write, copies)
+        clock.released = time.perf_counter()
+        written = self._thread.submit(draft.write, copies)
 
         def publish() -> None:
             written.result()

@@ -7,7 +7,7 @@ with the number of ranks, and only a load needs it.
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,7 +76,3 @@ def read_index(folder: Path, state: CheckpointState) -> dict[str, Pieces]:
         name: Pieces(tuple(tensor["shape"]), tensor["starts"], [files[number] for number in tensor["files"]])
         for name, tensor in index["tensors"].items()
     }
-
-
-def files_of_weights(index: Mapping[str, Pieces]) -> Iterator[str]:
-    return (file for name, pieces in index.items() if name.startswith(WEIGHTS) for file in pieces.files)

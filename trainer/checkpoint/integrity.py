@@ -18,7 +18,7 @@ from shardrun.trainer.checkpoint.folder import (
     none_is_sound,
     read_state,
 )
-from shardrun.trainer.checkpoint.index import files_of_weights, read_index
+from shardrun.trainer.checkpoint.index import WEIGHTS, read_index
 from shardrun.trainer.run.checksums import file_checksum, map_files
 
 if TYPE_CHECKING:
@@ -44,10 +44,10 @@ def verify(folder: Path, ranks: Ranks | None = None, weights_only: bool = False)
     """Returns a checkpoint's state, or raises `DamagedCheckpoint`. With `ranks` it is a collective, and all raise."""
     state = read_state(folder)
     index = read_index(folder, state)
-    ordered = sorted(set(files_of_weights(index) if weights_only else state.files))
-    causes = map_files(
-        partial(_damage, folder, state), ordered[ranks.rank :: ranks.world_size] if ranks else ordered
-    )
+    of_weights = {file for name, pieces in index.items() if name.startswith(WEIGHTS) for file in pieces.files}
+    names = sorted(of_weights if weights_only else state.files)
+    mine = names[ranks.rank :: ranks.world_size] if ranks else names
+    causes = map_files(partial(_damage, folder, state), mine)
     cause = next(filter(None, causes), None)
     if cause := ranks.first_found(cause) if ranks else cause:
         raise DamagedCheckpoint(folder, cause)

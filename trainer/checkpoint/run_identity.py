@@ -85,9 +85,8 @@ class RunIdentity:
         """Says what differs from the stored identity, by the name of each part that does."""
         found = {}
         if self.job and stored.job:
-            then, now = (
-                job_as_begun(Job.model_validate(dict(job)), stored.job) for job in (stored.job, self.job)
-            )
+            then = job_as_begun(Job.model_validate(dict(stored.job)), stored.job)
+            now = job_as_begun(Job.model_validate(dict(self.job)), stored.job)
             found["job"] = "; ".join(changed_keys(then, now))
         if names := changed_names(stored.objective_inputs, self.objective_inputs):
             found["objective_inputs"] = names[0]
@@ -115,10 +114,8 @@ class RunIdentity:
 
         There are none if the examples are the same, or if the sources are known to have changed.
         """
-        if self.data_fingerprint == data.fingerprint or self.sources_checksum not in (
-            "",
-            data.sources_checksum,
-        ):
+        sources_changed = self.sources_checksum not in ("", data.sources_checksum)
+        if sources_changed or self.data_fingerprint == data.fingerprint:
             return []
         return corrections_since(self.encoder_version, task)
 

@@ -30,9 +30,8 @@ class SavedTensors:
     def __init__(self, folder: Path, state: CheckpointState) -> None:
         self._folder, self._index = folder, read_index(folder, state)
         largest = max(file.size for file in state.files.values())
-        self._open = lru_cache(min(_MAPPED_BYTES // largest or 1, _MOST_MAPPED_FILES))(
-            lambda file: safe_open(folder / file, "pt")
-        )
+        most_files = min(_MAPPED_BYTES // largest or 1, _MOST_MAPPED_FILES)
+        self._open = lru_cache(most_files)(lambda file: safe_open(folder / file, "pt"))
 
     @contextmanager
     def _reading(self, file: str) -> Iterator[Any]:

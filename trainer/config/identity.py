@@ -56,8 +56,11 @@ def job_fingerprint(job: Job) -> str:
 
 
 def _source_keys(source: dict[str, Any]) -> dict[str, Any]:
-    counted = (key for key in source if key not in GUARDED_BY_THE_EXAMPLES)
-    return {key: source[key] for key in counted if source[key] is not None}
+    return {
+        key: value
+        for key, value in source.items()
+        if key not in GUARDED_BY_THE_EXAMPLES and value is not None
+    }
 
 
 def changed_keys(old: Job, new: Job) -> list[str]:

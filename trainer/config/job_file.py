@@ -173,11 +173,11 @@ def _make_paths_absolute(values: dict[str, Any], base: Path) -> None:
         absolute(slurm, "container", False)
     for split in ("train", "eval", "test"):
         sources = data.get(split) if isinstance(data, dict) else None
-        absolute(data if isinstance(data, dict) else None, split, True)
-        absolute(sources if isinstance(sources, dict) else None, "path", True)
+        absolute(data, split, True)
+        absolute(sources, "path", True)
         for index, source in enumerate(sources if isinstance(sources, list) else []):
             absolute(sources, index, True)
-            absolute(source if isinstance(source, dict) else None, "path", True)
+            absolute(source, "path", True)
 
 
 def dotted_keys(section: type[BaseModel] = Job, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -198,9 +198,8 @@ def _nearest_key(key: str) -> str | None:
     def score(name: str) -> float:
         other_parent, _, other_leaf = name.rpartition(".")
         alike = difflib.SequenceMatcher(None, leaf, other_leaf).ratio()
-        if leaf == "".join(word[0] for word in other_leaf.split("_")) or (
-            len(leaf) > 3 and leaf in other_leaf
-        ):
+        initials = "".join(word[0] for word in other_leaf.split("_"))
+        if leaf == initials or (len(leaf) > 3 and leaf in other_leaf):
             alike = max(alike, 0.8)
         return alike + 0.15 * (parent == other_parent)
 

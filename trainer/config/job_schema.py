@@ -44,10 +44,7 @@ def job_schema() -> Schema:
             for key, value in section["properties"].items()
         }
     tracker = {"enum": list(get_args(get_args(Job.model_fields["report_to"].annotation)[0]))}
-    schema["properties"]["report_to"]["anyOf"] = [
-        tracker,
-        {"type": "array", "items": tracker},
-        {"type": "null"},
-    ]
+    trackers = {"type": "array", "items": tracker}
+    schema["properties"]["report_to"]["anyOf"] = [tracker, trackers, {"type": "null"}]
     schema["properties"]["$schema"] = text
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "shardrun job"}

@@ -34,10 +34,8 @@ def job_as_launched(job: Job, environment: Mapping[str, str], world_size: int) -
     Raises `UserError` if the job asks for something else.
     """
     if environment.get("ACCELERATE_USE_DEEPSPEED") == "true":
-        config, origin = (
-            launched_config(environment),
-            environment.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", _ORIGIN),
-        )
+        config = launched_config(environment)
+        origin = environment.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", _ORIGIN)
         check_agreement(config, job, origin)
         job = pinned(job, decided_by(config, origin), origin)
     elif environment.get("ACCELERATE_USE_FSDP") == "true":

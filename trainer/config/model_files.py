@@ -60,11 +60,8 @@ class ModelFiles:
         """All overrides of the model's config: the adapter's, and the job's `own` on top."""
         values = self.overrides | own
         for key in self.overrides.keys() & own.keys():
-            if (
-                key.endswith("_config")
-                and isinstance(own[key], dict)
-                and isinstance(self.overrides[key], dict)
-            ):
+            are_dicts = isinstance(own[key], dict) and isinstance(self.overrides[key], dict)
+            if key.endswith("_config") and are_dicts:
                 values[key] = self.overrides[key] | own[key]
         return values
 
@@ -194,9 +191,8 @@ def _snapshot(name: str, commit: str | None, patterns: list[str]) -> None:
 
 def is_held_by_a_run(base: str) -> bool:
     """Whether an adapter's base is a model that `lora.fresh` merged, and that so exists only in a run folder."""
-    return Path(base).is_absolute() and Path(base).as_posix().removesuffix(f"/{MERGED_BASE}").endswith(
-        f"/{STARTING_MODEL}"
-    )
+    start = Path(base).as_posix().removesuffix(f"/{MERGED_BASE}")
+    return Path(base).is_absolute() and start.endswith(f"/{STARTING_MODEL}")
 
 
 def held_base(run: Path) -> Path | None:

@@ -171,7 +171,8 @@ def unused_field_notices(uses: Iterable[FieldUse]) -> list[str]:
         for name, origin in list(origins.items())[:_NAMED]:
             by_origin.setdefault(origin, []).append(name)
         named = [f"{listing(names, _NAMED)} (first: {origin})" for origin, names in by_origin.items()]
-        named += [f"{len(origins) - _NAMED:,} more, which `shardrun data` lists"] * (len(origins) > _NAMED)
+        if len(origins) > _NAMED:
+            named.append(f"{len(origins) - _NAMED:,} more, which `shardrun data` lists")
         if named:
             subject = f"{kind.capitalize()}s that are" if len(origins) > 1 else f"A {kind} that is"
             notices.append(

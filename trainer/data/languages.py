@@ -34,9 +34,8 @@ def _checked_code(key: str, name: str, tags: dict[str, int]) -> str:
         )
     if code := code_for(name, tags):
         return code
-    alike = [code for code in tags if code.startswith(name[:2].lower())] or difflib.get_close_matches(
-        name, tags
-    )
+    alike = [code for code in tags if code.startswith(name[:2].lower())]
+    alike = alike or difflib.get_close_matches(name, tags)
     raise UserError(
         f"data.{key}: the model has no language {name!r}. Use a code such as {listing(alike or tags, 6)}."
     )

@@ -22,11 +22,9 @@ def _with_arguments(template: ChatTemplate, arguments: str) -> ChatTemplate:
 
 def row_template(template: ChatTemplate, arguments: Mapping[str, Any]) -> ChatTemplate:
     """The template with a row's own variables. Probing one takes many renderings, so rows share the result."""
-    return (
-        _with_arguments(template, json.dumps(arguments, default=str, skipkeys=True))
-        if arguments
-        else template
-    )
+    if not arguments:
+        return template
+    return _with_arguments(template, json.dumps(arguments, default=str, skipkeys=True))
 
 
 @dataclass(frozen=True)

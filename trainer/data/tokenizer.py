@@ -108,7 +108,8 @@ def _other_template(job: Job, tokenizer: Any) -> tuple[Any, list[str]]:
     name = job.model.chat_template or "chatml"
     if name == "chatml":
         text = resources.files("shardrun.trainer.data.chat").joinpath("chatml.jinja").read_text()
-        return "{{- bos_token -}}\n" * bool(_leading_ids(tokenizer)) + text, CONTROL_TOKEN.findall(text)
+        bos = "{{- bos_token -}}\n" if _leading_ids(tokenizer) else ""
+        return bos + text, CONTROL_TOKEN.findall(text)
     path = Path(name)
     if path.is_absolute() and not path.is_dir():
         try:
@@ -142,9 +143,8 @@ def _set_template(job: Job, tokenizer: Any, holds_chats: Callable[[Job], bool]) 
         return []
     tokenizer.chat_template = template
     present = tokenizer.get_added_vocab()
-    tokenizer.add_tokens(
-        [token for token in dict.fromkeys(needed) if token not in present], special_tokens=True
-    )
+    missing = [token for token in dict.fromkeys(needed) if token not in present]
+    tokenizer.add_tokens(missing, special_tokens=True)
     text = template_source(tokenizer)
     return [token for token in tokenizer.get_added_vocab() if token.strip() and token in text]
 

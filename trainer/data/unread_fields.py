@@ -210,9 +210,7 @@ class UnreadFields:
             return True
         if shape is Shape.TAGS:
             is_for_each = evidence.fits >= _LEAST_TAGGED_SHARE * (evidence.fits + evidence.misfits)
-            return (
-                is_for_each and 1 < len(evidence.values) < _KEPT_VALUES
-            )  # Verdicts are few, and topics many.
+            return is_for_each and 1 < len(evidence.values) < _KEPT_VALUES  # Topics would have many values.
         if shape is Shape.SIDE and (1,) in evidence.values:  # It names the rejected reply.
             return True
         if shape is Shape.RIVALS:

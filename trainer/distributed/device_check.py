@@ -42,7 +42,7 @@ def _gpu_problem(index: int) -> str | None:
         hidden = f" (CUDA_VISIBLE_DEVICES={visible})" if visible else ""
         return (
             f"{os.environ.get('LOCAL_WORLD_SIZE', index + 1)} ranks were started there, but torch finds "
-            f"{count} GPU{'s' * (count != 1)}{hidden}. Start one rank for each GPU, or make more visible."
+            f"{count} GPU{'' if count == 1 else 's'}{hidden}. Start one rank for each GPU, or make more visible."
         )
     try:
         name, capability = torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index)
@@ -77,7 +77,8 @@ def first_problem(found: Sequence[FoundDevice]) -> str | None:
     if bad := [device for device in found if device.problem]:
         others = sorted({device.host for device in bad} - {bad[0].host})
         return f"{bad[0].problem}" + (f" Ranks on {', '.join(others)} cannot start either." if others else "")
-    with_gpu, without = ([d.host for d in found if (d.kind == "cuda") == wanted] for wanted in (True, False))
+    with_gpu = [device.host for device in found if device.kind == "cuda"]
+    without = [device.host for device in found if device.kind != "cuda"]
     if with_gpu and without:
         return (
             f"torch finds a GPU on {with_gpu[0]}, but none on {', '.join(sorted(set(without)))}. "

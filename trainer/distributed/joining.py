@@ -34,7 +34,7 @@ def _verdict(store: dist.Store, world_size: int, timeout: timedelta) -> tuple[st
     if not store.check(keys):
         missing = [str(rank) for rank, key in enumerate(keys) if not store.check([key])]
         return (
-            f"Rank {', '.join(missing[:8])}{' and more' * (len(missing) > 8)} did not start within "
+            f"Rank {', '.join(missing[:8])}{' and more' if len(missing) > 8 else ''} did not start within "
             f"{timeout.total_seconds():.0f} s. See the node's log; if it is only slow, raise execution.hang_timeout."
         ), None
     reports = [json.loads(text) for text in store.multi_get(keys)]

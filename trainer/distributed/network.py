@@ -39,10 +39,9 @@ def _addresses() -> dict[str, list[str]]:
 
 def _source_address(destination: str) -> str | None:
     """The local address on the route to `destination`. Connecting a UDP socket finds it and sends nothing."""
+    family = socket.AF_INET6 if ":" in destination else socket.AF_INET
     try:
-        with socket.socket(
-            socket.AF_INET6 if ":" in destination else socket.AF_INET, socket.SOCK_DGRAM
-        ) as probe:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((destination, 9))
             return probe.getsockname()[0]
     except OSError:

@@ -50,9 +50,8 @@ class Watchdog:
         self._run, self._ranks, self._timeout, self._end = run, ranks, timeout_seconds, end
         self._paused, self._done = False, threading.Event()
         self._traced = False
-        self._alarm = (
-            Alarm(ranks.store) if ranks.store and ranks.world_size > ranks.local_world_size else None
-        )
+        has_other_nodes = ranks.world_size > ranks.local_world_size
+        self._alarm = Alarm(ranks.store) if ranks.store and has_other_nodes else None
         self._peers: dict[int, psutil.Process] = {}
         here = (socket.gethostname(), os.getppid())
         for rank, (place, pid) in enumerate(ranks.all_gather((here, os.getpid()))):
@@ -153,11 +152,10 @@ class Watchdog:
         if host == socket.gethostname():
             launcher = psutil.Process(int(pid)) if psutil.pid_exists(int(pid)) else None
             parent = parent if launcher else -1
+        failure: Failure | None
         while not self._done.wait(_POLL_SECONDS):
             if os.getppid() != parent or (launcher and _status(launcher) == psutil.STATUS_ZOMBIE):
-                failure: Failure | None = Failure(
-                    kind="error", message="The process that launched the run was killed."
-                )
+                failure = Failure(kind="error", message="The process that launched the run was killed.")
             elif message := self._others_failure():
                 log.error("%s This one was at:\n%s", message, "".join(_main_stack().format()))
                 failure = Failure(kind="error", message=message)

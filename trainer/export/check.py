@@ -118,9 +118,8 @@ def load_adapter(folder: Path, spec: ModelSpec, dtype: torch.dtype, lazily: bool
         warnings.simplefilter("ignore", UserWarning)  # PEFT announces each default that it corrects.
         model = PeftModel.from_pretrained(base.model, folder, torch_device="cpu")
     for path, module in model.named_modules():
-        if (
-            ".modules_to_save." in path
-        ):  # PEFT has copied this with the module, whose weights are the adapter's.
+        # PEFT copied `deferred` along with the module, but the copy's weights come from the adapter.
+        if ".modules_to_save." in path:
             vars(module).pop("deferred", None)
     return model.requires_grad_(False)
 

@@ -201,7 +201,8 @@ class Export:
         def parts() -> Iterator[dict[str, torch.Tensor]]:
             for number, part in enumerate(stream.by_file(model)):
                 facts.update(check.parameter_facts(model, part))
-                part |= {} if number else unloaded_tensors(model, self.spec)
+                if number == 0:
+                    part |= unloaded_tensors(model, self.spec)
                 yield part
 
         self.write(model, partial(write_weights, model, parts(), self.folder))

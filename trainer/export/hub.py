@@ -155,7 +155,7 @@ def push(folder: Path, repository: str, private: bool, only: Iterable[str] | Non
     except Exception as error:  # As in `check_push`.
         reason = _reason(error)
         full = private and "storage" in reason.lower()
-        remedy = "Free some private storage, or make the repository public; then " * full
+        remedy = "Free some private storage, or make the repository public; then " if full else ""
         raise PushError(
             f"The push to {repository} failed: {reason}. The model is saved in {folder}. "
             f"{remedy}`shardrun export RUN --push` tries again."

@@ -31,9 +31,9 @@ def as_trained(model: Any, stream: LayerStream, spec: ModelSpec, dtype: torch.dt
     if (kind := spec.settings.quantization) == "none":
         return
     base, roundings = base_of(model), dict[nn.Module, Callable[[], None]]()
-    for name in () if spec.keeps_stored_quantization else quantizable(model, spec):
-        module = model.get_submodule(name)
-        roundings[module] = partial(round_trip, module, kind, dtype)
+    if not spec.keeps_stored_quantization:
+        for module in map(model.get_submodule, quantizable(model, spec)):
+            roundings[module] = partial(round_trip, module, kind, dtype)
     for path, experts in (replaceable_experts(base) if spec.rules.quantizes_experts else {}).items():
         if experts.can_quantize:
             module = base.get_submodule(path)

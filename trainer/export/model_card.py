@@ -39,11 +39,8 @@ def _hub_ids(sources: list[Source]) -> list[str]:
 
 
 def _objective_tags(job: Job) -> list[str]:
-    return (
-        []
-        if job.objective.is_own or job.objective == Job.model_fields["objective"].default
-        else [job.objective.name]
-    )
+    is_default = job.objective == Job.model_fields["objective"].default
+    return [] if job.objective.is_own or is_default else [job.objective.name]
 
 
 def _objective_settings(job: Job) -> dict[str, Any]:

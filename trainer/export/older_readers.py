@@ -44,9 +44,8 @@ def _old_spellings(saved: Values, published: Values, path: tuple[str, ...] = ())
     """The changes to a saved config that version 4 may need, in it and in the configs inside it."""
     rope = dict(saved.get("rope_parameters") or {})
     old = {key: value for key, value in published.items() if key not in _NOT_THE_EXPORTS}
-    if (
-        "rope_theta" in rope
-    ):  # Otherwise each kind of layer has its own, which only the published config spells.
+    # Without that key, each kind of layer has its own value, which only the published config has in the old form.
+    if "rope_theta" in rope:
         old["rope_theta"] = rope.pop("rope_theta")
         old["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
     for key, value in saved.items():
@@ -59,11 +58,11 @@ def _old_spellings(saved: Values, published: Values, path: tuple[str, ...] = ())
 
 
 def _changed(values: Values, change: Change) -> Values:
-    (*parents, last), result = change[0], copy.deepcopy(values)
-    holder = result
+    (*parents, last), value = change
+    holder = result = copy.deepcopy(values)
     for parent in parents:
         holder = holder[parent]
-    holder[last] = change[1]
+    holder[last] = value
     return result
 
 

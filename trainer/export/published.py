@@ -17,8 +17,9 @@ from shardrun.trainer.model.towers import is_multimodal
 
 def copy_processor_files(spec: ModelSpec, folder: Path) -> None:
     """Copies the files that say how a multimodal model's images, sounds and videos are prepared."""
-    for file in spec.files.folder.glob("*processor_config.json") if is_multimodal(spec.config) else ():
-        shutil.copyfile(file, folder / file.name)
+    if is_multimodal(spec.config):
+        for file in spec.files.folder.glob("*processor_config.json"):
+            shutil.copyfile(file, folder / file.name)
 
 
 def keep_stored_layout(model: Any, spec: ModelSpec) -> None:

@@ -43,15 +43,14 @@ def merge_notice(job: Job, spec: ModelSpec) -> str | None:
     """Says before training that the job's adapter will have to be merged to be served. None if it will not."""
     if not (job.lora and job.traits.causal and job.traits.generates) or job.export.merge:
         return None
-    tokens = (
-        [] if spec.files.adapter else spec.tokenizer.hf.convert_ids_to_tokens(list(tokens_to_train(spec)))
-    )
+    ids = [] if spec.files.adapter else list(tokens_to_train(spec))
+    tokens = spec.tokenizer.hf.convert_ids_to_tokens(ids)
     planned = {"trainable_token_indices": tokens, **job.lora.model_dump(include={"modules_to_save", "bias"})}
     planned["use_dora"] = job.lora.variant == "dora"
     if not (held := beyond_lora(spec.files.adapter_config() or planned)):
         return None
     if tokens:
-        held[0] += f" ({', '.join(tokens[:_TOKENS_NAMED])}{', ...' * (len(tokens) > _TOKENS_NAMED)})"
+        held[0] += f" ({', '.join(tokens[:_TOKENS_NAMED])}{', ...' if len(tokens) > _TOKENS_NAMED else ''})"
     return (
         f"The adapter will also hold {' and '.join(held)}, so vLLM and llama.cpp will need it merged. "
         "Set export.merge=true, or run `shardrun export RUN --merge` afterwards."
@@ -61,10 +60,11 @@ def merge_notice(job: Job, spec: ModelSpec) -> str | None:
 def tool_parser(spec: ModelSpec) -> str | None:
     """The name of vLLM's parser for the template's tool calls. None if it writes none, or none that is listed."""
     form = call_format(spec.tokenizer.template) if spec.tokenizer.template else None
-    found = (
-        name for pattern, name in _TOOL_PARSERS.items() if form and re.search(pattern, form.example, re.S)
+    if form is None:
+        return None
+    return next(
+        (name for pattern, name in _TOOL_PARSERS.items() if re.search(pattern, form.example, re.S)), None
     )
-    return next(found, None)
 
 
 def _adapter_options(

@@ -40,9 +40,7 @@ def writing_to(path: Path, remedy: str) -> Iterator[None]:
     """Turn a file system's refusal within the block into a `UserError` that names `path` and ends with `remedy`."""
     try:
         yield
-    except (
-        Exception
-    ) as error:  # Libraries wrap a full disk in errors of their own. Any other is raised as it is.
+    except Exception as error:  # Libraries wrap a full disk in error types of their own.
         if isinstance(error, UserError) or (problem := disk_problem(error)) is None:
             raise
         raise UserError(f"Cannot write {refused_path(error, path)}: {problem}. {remedy}") from None

@@ -28,9 +28,8 @@ def _remembered(job: Job) -> dict[str, Any]:
         raise damaged_file(file, f"{error.errors()[0]['loc'][-1]} has a wrong value") from None
     asked = job.execution.model_dump(exclude_defaults=True)
     # If the user has changed `execution` since, their values replace the fallback.
-    return {"asked": asked, "instead": {}, "failed_backends": {}} | (
-        saved if saved.get("asked") == asked else {}
-    )
+    empty = {"asked": asked, "instead": {}, "failed_backends": {}}
+    return empty | saved if saved.get("asked") == asked else empty
 
 
 def failed_backends(job: Job) -> dict[str, str]:

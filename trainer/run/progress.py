@@ -31,11 +31,8 @@ class Activity:
 
     def __str__(self) -> str:
         seconds = time.monotonic() - self.started
-        return (
-            self.title
-            + f": {self.detail}" * bool(self.detail)
-            + f" ({format_duration(seconds)})" * (seconds >= 1)
-        )
+        text = f"{self.title}: {self.detail}" if self.detail else self.title
+        return f"{text} ({format_duration(seconds)})" if seconds >= 1 else text
 
 
 Show = Callable[[Activity | None], None]
@@ -50,8 +47,8 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 def _refresh() -> None:
     with _lock:
-        for show in _displays[-1:]:
-            show(next(reversed(_activities), None))
+        if _displays:
+            _displays[-1](_activities[-1] if _activities else None)
 
 
 @contextmanager
@@ -77,8 +74,9 @@ def report(detail: str) -> None:
 def counted(items: Iterable[T], total: int, unit: str) -> Iterator[T]:
     """Yield the items, and report how many of them are done, after whatever the activity reports already."""
     outer = _activities[-1].detail if _activities else ""
+    prefix = f"{outer}; " if outer else ""
     for done, item in enumerate(items):
-        report(f"{outer}; " * bool(outer) + f"{done:,} of {total:,} {unit}")
+        report(f"{prefix}{done:,} of {total:,} {unit}")
         yield item
     report(outer)
 

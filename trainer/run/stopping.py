@@ -12,7 +12,8 @@ class Stopped(Exception):
 
 def stop_arguments(step: int | None, with_score: bool = False) -> list[str]:
     """The ranks' arguments for saving and stopping after a step, and for scoring the held-out rows there."""
-    return [*["--score-at-stop"] * with_score, "--stop-at-step", str(step)] if step else []
+    score = ["--score-at-stop"] if with_score else []
+    return [*score, "--stop-at-step", str(step)] if step else []
 
 
 class StopRequest:

@@ -45,9 +45,8 @@ def _is_on(value: Any, column: str) -> bool:
 
 
 def _read_columns(row: dict[str, Any], columns: Roles) -> LabelledText:
-    return with_text(
-        row, columns, [name for name in columns["label"] if _is_on(_label_cell(row, name), name)]
-    )
+    names = [name for name in columns["label"] if _is_on(_label_cell(row, name), name)]
+    return with_text(row, columns, names)
 
 
 def _read_flags(row: dict[str, Any], columns: Roles, width: int) -> LabelledText:
@@ -61,12 +60,9 @@ def _read_flags(row: dict[str, Any], columns: Roles, width: int) -> LabelledText
 
 def _read_names(row: dict[str, Any], columns: Roles, separators: str) -> LabelledText:
     value = structured(_label_cell(row, column := columns["label"][0]))
-    items = (
-        value
-        if isinstance(value, list)
-        else split_labels(written_label(value, column).strip("[]"), separators)
-    )
-    names = (written_label(item, column) for item in items)
+    if not isinstance(value, list):
+        value = split_labels(written_label(value, column).strip("[]"), separators)
+    names = (written_label(item, column) for item in value)
     return with_text(row, columns, list(dict.fromkeys(filter(None, names))))
 
 
@@ -104,7 +100,7 @@ class MultiLabelEncoder(single.ClassificationEncoder):
         names = list(dict.fromkeys(self.label_name(written, label_ids) for written in record.label))
         ids = sorted({self.label_id(name, label_ids, scored) for name in names} - {IGNORED})
         row = self.encoded(record, ids, len(label_ids), names)
-        return replace(row, notes=["there is no label, which teaches that none applies"] * (not names))
+        return row if names else replace(row, notes=["there is no label, which teaches that none applies"])
 
     def pieces(self, example: Example, label_names: Sequence[str]) -> list[Piece]:
         names = ", ".join(label_names[index] for index in example.labels) or "(none)"

@@ -119,11 +119,8 @@ class QuestionEncoder(RowEncoder):
         extra = framed.frame_length - self.tokenizer.hf.num_special_tokens_to_add(pair=True) - most
         if extra <= 0 or len(framed.input_ids) <= self.max_length:
             return framed, False
-        return frame(
-            self.tokenizer.hf,
-            context,
-            question[: frame(self.tokenizer.hf, question).offsets[most][0]].rstrip(),
-        ), True
+        end = frame(self.tokenizer.hf, question).offsets[most][0]
+        return frame(self.tokenizer.hf, context, question[:end].rstrip()), True
 
     def _starts(self, framed: Framed) -> list[int]:
         room = self.max_length - framed.frame_length
@@ -163,11 +160,10 @@ class QuestionEncoder(RowEncoder):
         lost = bool(record.answers) and not covered
         if lost and not scored:
             raise SetAside(_NOT_FOUND)
-        if (
-            covered
-            and not scored
-            and not any(start <= covered[0] and covered[-1] < start + room for start in starts)
-        ):
+        holding = [
+            start for start in starts if covered and start <= covered[0] and covered[-1] < start + room
+        ]
+        if covered and not scored and not holding:
             if covered[-1] - covered[0] >= room:
                 raise SetAside("the answer is longer than a window")
             # An answer longer than the overlap can fall between two windows, so it gets one of its own.
@@ -184,7 +180,8 @@ class QuestionEncoder(RowEncoder):
                 "answers": [text for text, _ in record.answers],
             }
             examples.append(replace(window, labels=labels, label_count=int(not lost), details=details))
-        return EncodedRow(examples, cut, [_REPAIRED] * repaired + [_NOT_FOUND] * lost)
+        notes = [_REPAIRED] if repaired else []
+        return EncodedRow(examples, cut, [*notes, _NOT_FOUND] if lost else notes)
 
     def encode_typed(self, text: str, second: str | None) -> list[Encoded]:
         if not second:

@@ -90,9 +90,7 @@ class RegressionForward(single.ClassForward):
 
     def supervised_loss(self, model: Any, inputs: Inputs) -> SupervisedLoss:
         predicted = self.outputs(model, inputs)
-        assert (
-            inputs.labels.padded is not None
-        )  # `targets` would lack a number that happens to equal `IGNORED`.
+        assert inputs.labels.padded is not None  # `targets` would lack a number that equals `IGNORED`.
         errors = (predicted.values - inputs.labels.padded).square()
         return SupervisedLoss(errors.sum(), errors.detach(), predicted.logits)
 

@@ -101,9 +101,7 @@ class RewardPredictor(LogitsPredictor):
         return [RewardScale()]
 
     def answer(self, windows: Sequence[tuple[Details, np.ndarray]]) -> Scored:
-        scores = [
-            float(str(logits[0])) for _, logits in windows
-        ]  # The shortest decimals that are these float32s.
+        scores = [float(str(logits[0])) for _, logits in windows]  # `str` gives a float32's shortest decimal.
         return {"prediction": scores if len(scores) > 1 else scores[0]}
 
     def shown(self, example: Example, details: Details) -> Scored:

@@ -48,9 +48,8 @@ def _unnested(row: dict[str, Any]) -> dict[str, Any]:
 def _sentences(value: Any) -> Any:
     """Parses a list of strings that a table's cell holds as text. Returns other values unchanged."""
     parsed = structured(value)
-    return (
-        parsed if isinstance(parsed, list) and parsed and all(isinstance(s, str) for s in parsed) else value
-    )
+    are_texts = isinstance(parsed, list) and parsed and all(isinstance(each, str) for each in parsed)
+    return parsed if are_texts else value
 
 
 def _unnested_columns(columns: Columns) -> Columns:
@@ -138,7 +137,7 @@ class Seq2SeqEncoder(RowEncoder):
         eos = self.tokenizer.hf.eos_token_id
         if eos is not None and eos not in labels:
             labels = [*labels[: self._target_length - 1], eos]
-        notes = [_REFERENCES] * (len(references) > 1 and not scored)
+        notes = [_REFERENCES] if len(references) > 1 and not scored else []
         if (unknown := self.tokenizer.hf.unk_token_id) != eos and unknown in labels:
             notes.append("the target has characters that the tokenizer lacks, so the model cannot write them")
         example = Encoded(ids, labels, len(labels), details={"references": references})

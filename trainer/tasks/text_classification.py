@@ -175,9 +175,8 @@ class ClassificationEncoder(ClassEncoder):
         name = self.label_name(record.label, label_ids)
         label = self.label_id(name, label_ids, scored)
         respelled = name != record.label and name.casefold() == record.label.casefold()
-        return replace(
-            self.encoded(record, [label], int(label != IGNORED), name), notes=[RESPELLED] * respelled
-        )
+        row = self.encoded(record, [label], int(label != IGNORED), name)
+        return replace(row, notes=[RESPELLED]) if respelled else row
 
     def encode_typed(self, text: str, second: str | None) -> list[Encoded]:
         return [self.encode_input(text, second)]
@@ -235,8 +234,8 @@ def _resolve_keys(job: Job, spec: ModelSpec) -> dict[str, Any]:
         models_problem = _PROBLEM_TYPES.get(spec.config.problem_type)
         return {"data.problem": detect_problem(survey.labels, job.data.labels, models_problem)}
 
-    is_open = job.data.problem == "auto" and job.traits.problems  # A task built on this one may have none.
-    return decide_from_rows(_LabelReader(job, spec.tokenizer, spec.config), decide) if is_open else {}
+    is_auto = job.data.problem == "auto" and job.traits.problems  # A task built on this one may have none.
+    return decide_from_rows(_LabelReader(job, spec.tokenizer, spec.config), decide) if is_auto else {}
 
 
 TASK = Task(

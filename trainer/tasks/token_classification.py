@@ -156,8 +156,10 @@ class TaggingEncoder(ClassEncoder):
             details = {**window.details, "words": record.words, "tags": tags}
             count = len(labels) - labels.count(IGNORED)
             examples.append(replace(window, labels=labels, label_count=count, details=details))
-        notes = ["an entity starts with I-, as in IOB1, and is read as B-"] * (trained != written)
-        return EncodedRow(examples, notes=notes + [_INSIDE_A_WORD] * record.has_cut_word)
+        notes = ["an entity starts with I-, as in IOB1, and is read as B-"] if trained != written else []
+        if record.has_cut_word:
+            notes.append(_INSIDE_A_WORD)
+        return EncodedRow(examples, notes=notes)
 
     def _words(self, text: str) -> list[str]:
         if self.job.data.word_split == "punctuation":

@@ -42,7 +42,6 @@ def format_table(
         table.add_row(*map(Text, row))
     output = io.StringIO()
     total = before_last + max(widths[-1], 1)
-    Console(file=output, width=total, force_terminal=False, force_jupyter=False, color_system=None).print(
-        table
-    )
+    console = Console(file=output, width=total, force_terminal=False, force_jupyter=False, color_system=None)
+    console.print(table)
     return "\n".join((" " * indent + line).rstrip() for line in output.getvalue().splitlines())

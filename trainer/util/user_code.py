@@ -52,13 +52,12 @@ def source_checksum(file: Path) -> str:
 def _imported_names(file: Path, module: str) -> Iterator[str]:
     """The absolute name of all that a module imports anywhere in its code, which need not be modules."""
     package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+    depth = len(package.split(".")) if package else 0
     with suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.level <= len(
-                package.split(".") if package else ()
-            ):
+            elif isinstance(node, ast.ImportFrom) and node.level <= depth:
                 source = resolve_name("." * node.level + (node.module or ""), package)
                 yield from (f"{source}.{alias.name}" for alias in node.names)
 

@@ -51,8 +51,8 @@ def check_size(document: Any, origin: str) -> None:
         pending += [(member, depth + 1) for member in members]
 
 
-class _WrittenFloat(float):
-    """A float that remembers its spelling, for keys that take text: `name: 1.10` is not `1.1`."""
+class WrittenNumber(float):
+    """A float that remembers its spelling, so that `1.10` does not become `1.1` where text is wanted."""
 
     text: str
 
@@ -74,7 +74,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _float(loader: _Loader, node: yaml.ScalarNode) -> float:
-    value = _WrittenFloat(node.value)
+    value = WrittenNumber(node.value)
     value.text = node.value
     return value
 
@@ -94,7 +94,7 @@ _Loader.add_constructor("tag:yaml.org,2002:float", _float)
 
 def as_written(value: Any) -> Any:
     """Turn a number or a path into text, spelled as it was typed. Other values pass unchanged."""
-    if isinstance(value, _WrittenFloat):
+    if isinstance(value, WrittenNumber):
         return value.text
     return str(value) if isinstance(value, int | float | Path) and not isinstance(value, bool) else value
 

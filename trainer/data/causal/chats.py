@@ -66,9 +66,9 @@ def _context(column: str, value: Any) -> str:
         return joined_text({column: value}, [column])
     # MBPP's task does not name the function that its tests call.
     tests = structured(value)
-    return (
-        "\n".join(["Your code should pass these tests:", *map(str, tests)]) if isinstance(tests, list) else ""
-    )
+    if not isinstance(tests, list):
+        return ""
+    return "\n".join(["Your code should pass these tests:", *map(str, tests)])
 
 
 def _history(value: Any, findings: Findings) -> list[Message]:
@@ -174,7 +174,8 @@ class ChatReader:
         name = "reasoning_content" if row.get("reasoning_content") else "reasoning"
         if isinstance(row.get(name), str) and messages and "reasoning" not in columns:
             kept = messages[-1].setdefault("reasoning_content", row[name])
-            self._used.update([name] * (kept == row[name]))
+            if kept == row[name]:
+                self._used.add(name)
         return messages, len(prompt)
 
     def _unrepeated(self, prompt: list[Message], reply: list[Message]) -> list[Message]:
@@ -221,9 +222,8 @@ class ChatReader:
         for name in dict.fromkeys((*names, *(() if "tools" in self._columns else _TOOL_CONFIGS))):
             value = self._row.get(name)
             config = structured(value) if name in _TOOL_CONFIGS else None
-            if isinstance(config, dict) and config.get(
-                "tools"
-            ):  # Gemini's has settings only; Bedrock's has the tools.
+            # Gemini's config has only settings, and Bedrock's has the tools.
+            if isinstance(config, dict) and config.get("tools"):
                 self._used.add(name)
                 self._findings.account(config, ("tools",), "toolConfig.")
                 tools += read_tools(config["tools"])

@@ -69,7 +69,8 @@ def _messages_format(columns: Columns, messages: tuple[str, ...], tools: Roles) 
     chats = [messages_in(row.get(messages[0])) for row in columns.rows]
     answered = any(chat is None or (chat and chat[-1]["role"] == "assistant") for chat in chats)
     names = [*_RESPONSES, "preferred_output"]
-    names += ["completions"] * any(is_scored(structured(row.get("completions"))) for row in columns.rows)
+    if any(is_scored(structured(row.get("completions"))) for row in columns.rows):
+        names.append("completions")
     if response := columns.find("response", () if answered else names):
         return CausalFormat("chat", {"messages": messages, "response": response, **tools})
     has_prompt = len(messages) > 1 or not set(SYSTEMS).isdisjoint(columns.names)
@@ -104,9 +105,8 @@ def detect_format(columns: Columns) -> CausalFormat:
     if "input_ids" in columns.names and not given:
         return CausalFormat("token ids", {"tokens": ("input_ids",)})
     if given == {"text"} or LAST_PASSAGE in columns.names:
-        return CausalFormat(
-            "text", {"text": ("text",) if LAST_PASSAGE in columns.names else columns.find("text", ())}
-        )
+        text = ("text",) if LAST_PASSAGE in columns.names else columns.find("text", ())
+        return CausalFormat("text", {"text": text})
     tools = {"tools": columns.find("tools", ())} if "tools" in columns.given else {}
     chats = [
         name for name in columns.names if any(is_chat(structured(row.get(name))) for row in columns.rows[:5])
@@ -122,11 +122,11 @@ def detect_format(columns: Columns) -> CausalFormat:
         pair = {"prompt": prompt, "response": response, **tools}
         if _continues(columns, prompt[-1], response[0]):
             return CausalFormat("continuation", pair)
-        context = (
-            [] if "prompt" in given else [n for n in (*_CONTEXTS, "test_list") if n not in prompt + response]
-        )
+        candidates = () if "prompt" in given else (*_CONTEXTS, "test_list")
+        context = [name for name in candidates if name not in prompt + response]
         seen = tuple(name for name in context if name in columns.names)
-        pair |= {"context": seen} if seen else {}
+        if seen:
+            pair["context"] = seen
         return CausalFormat("chat", pair, tuple(name for name in context if name not in seen))
     if response == ("chosen",):
         return CausalFormat("chat" if "chosen" in chats else "continuation", {"response": response})
@@ -139,10 +139,10 @@ def detect_format(columns: Columns) -> CausalFormat:
                 f"`messages`. To train on each as plain text, set data.columns.text={text[0]}"
             )
         unused = [name for name in columns.names if name in (*_RESPONSES, "label", "category", "summary")]
-        advice = (
-            "For a classifier set task=text-classification; for replies, data.columns.prompt and .response"
+        notice = (
+            f"{text[0]!r} is trained as plain text. For a classifier set task=text-classification; "
+            "for replies, data.columns.prompt and .response."
         )
-        notice = f"{text[0]!r} is trained as plain text. {advice}."
         return CausalFormat("text", {"text": text}, notice=notice if set(unused) - set(text) else None)
     if not given and (rare := _rare_format(columns, tools)):
         return rare

@@ -51,7 +51,7 @@ def _untrained(text: str, messages: list[Message], closing: str) -> list[Span]:
             at = found + len(content)
             closed = text.startswith(closing, at)
             if message.get("weight") == 0:
-                spans.append((found, at + len(closing) * closed))
+                spans.append((found, at + len(closing) if closed else at))
     return spans
 
 
@@ -78,15 +78,12 @@ class CausalEncoder(RowEncoder):
         self._eos = [] if eos is None else [eos]
         self._bos = list(tokenizer.leading_ids)
         self._vocabulary_size = max(len(self.tokenizer.hf), config.get_text_config().vocab_size)
-        if tokenizer.template and (names := tokenizer.template.ignored_arguments(job.model.template_args)):
+        template = tokenizer.template
+        if template and (names := template.ignored_arguments(job.model.template_args)):
             self.notices.append(f"model.template_args: the chat template has no variable {listing(names)}.")
-        if (
-            tokenizer.template
-            and DATE_ARGUMENT not in job.model.template_args
-            and tokenizer.template.writes_date()
-        ):
+        if template and DATE_ARGUMENT not in job.model.template_args and template.writes_date():
             self.notices.append(
-                f"The chat template writes today's date. It is given {tokenizer.template.today}, so that the tokens "
+                f"The chat template writes today's date. It is given {template.today}, so that the tokens "
                 f"are the same on every day. For another date, set model.template_args.{DATE_ARGUMENT}."
             )
 
@@ -132,13 +129,13 @@ class CausalEncoder(RowEncoder):
         continued. `template_args` are a row's own variables for the template.
         """
         if isinstance(prompt, str) and (raw or self.tokenizer.template is None):
-            return self._with_bos(self._ids(prompt)) or self._eos
+            return self._with_bos(self.tokenizer.ids(prompt)) or self._eos
         try:
             messages = read_messages(
                 [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
             )
             if (text := self._templated.prompt_in(messages)) is not None:
-                return self._with_bos(self._ids(text))
+                return self._with_bos(self.tokenizer.ids(text))
             chat = Chat(messages, read_tools(tools), template_args or {})
             return self.tokenizer.chat_prompt_ids(self._template(chat), self._with_system(chat), chat.tools)
         except RowError as error:
@@ -171,9 +168,6 @@ class CausalEncoder(RowEncoder):
     def _added_ids(self) -> frozenset[int]:
         return frozenset(self.tokenizer.hf.added_tokens_decoder)
 
-    def _ids(self, text: str) -> list[int]:
-        return self.tokenizer.ids(text)
-
     def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
 
@@ -184,10 +178,10 @@ class CausalEncoder(RowEncoder):
         span's start.
         """
         if not self.tokenizer.hf.is_fast:
-            ids = self._ids(text)
+            ids = self.tokenizer.ids(text)
 
             def shared(at: int) -> int:
-                return shared_length(self._ids(text[:at]), ids)
+                return shared_length(self.tokenizer.ids(text[:at]), ids)
 
             return ids, [(shared(start), shared(end)) for start, end in spans]
         tokens = self.tokenizer.tokenize(text)
@@ -286,20 +280,27 @@ class CausalEncoder(RowEncoder):
         given, train_on = self._with_system(chat), self.job.data.train_on
         messages = template.adapted(given, chat.tools)
         renderings = render_replies(
-            template, messages, chat.tools, train_on, lambda text: len(self._ids(text)) <= self.max_length
+            template,
+            messages,
+            chat.tools,
+            train_on,
+            lambda text: len(self.tokenizer.ids(text)) <= self.max_length,
         )
+        whole = messages if train_on == "all" else None
         found = [
-            self._chat_example(
-                each, template, messages if train_on == "all" and each is renderings[-1] else None
-            )
+            self._chat_example(each, template, whole if each is renderings[-1] else None)
             for each in renderings
         ]
         examples = [example for example, _ in found if example]
         if not examples:
             raise SetAside(TOO_LONG if renderings else "there is no reply to train on")
-        notes = [*chat.findings.notes, *[_SPLIT] * (len(renderings) > 1)]
-        notes += [_NO_SYSTEM] * (given[0]["role"] == "system" and not template.writes_system)
-        notes += [_ONE_CALL] * template.splits_calls(given)
+        notes = list(chat.findings.notes)
+        if len(renderings) > 1:
+            notes.append(_SPLIT)
+        if given[0]["role"] == "system" and not template.writes_system:
+            notes.append(_NO_SYSTEM)
+        if template.splits_calls(given):
+            notes.append(_ONE_CALL)
         notes += omissions(template, given, chat.tools, [rendering.text for rendering in renderings])
         if names := template.ignored_arguments(chat.template_args):
             notes.append(f"chat_template_kwargs sets {listing(names, 3)}, which the template does not read")
@@ -323,18 +324,18 @@ class CausalEncoder(RowEncoder):
         text, eos = record.text, self.tokenizer.hf.eos_token
         if record.ends and eos and text.rstrip().endswith(eos):
             text = text.rstrip()
-        ids = self._with_bos(ids_in_pieces(text, self._ids))
+        ids = self._with_bos(ids_in_pieces(text, self.tokenizer.ids))
         if record.ends and ids[-1:] != self._eos:
             ids = ids + self._eos
         # A window's first token is never predicted, so it is BOS, or else the last of the window before.
-        lead, size = max(1, len(self._bos)), self.window_length - max(1, len(self._bos))
+        lead = max(1, len(self._bos))
+        size = self.window_length - lead
         windows = [
             (self._bos or ids[at - 1 : at]) + ids[at : at + size] for at in range(lead, len(ids), size)
         ]
         if not windows:
             raise SetAside("the text is a single token")
-        examples = [Encoded(window, window, len(window) - 1) for window in windows]
-        return EncodedRow(examples)
+        return EncodedRow([Encoded(window, window, len(window) - 1) for window in windows])
 
     def _token_ids(self, record: Tokens, scored: bool) -> EncodedRow:
         used = record.input_ids + [label for label in record.labels if label != IGNORED]

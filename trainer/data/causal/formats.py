@@ -87,11 +87,10 @@ class CausalFormat:
         elif isinstance(record, Continuation):
             verdicts, rejected = verdict_columns(row, self._taken), rejected_column(row, self._taken)
             used.update((*verdicts, rejected or ""))
-            assumption = (
-                None
-                if rejected
-                else Assumption("turns", stated=bool(verdicts), texts=(record.prompt, record.completion))
-            )
+            if not rejected:
+                assumption = Assumption(
+                    "turns", stated=bool(verdicts), texts=(record.prompt, record.completion)
+                )
         elif "messages" in self.columns:
             read_messages(row[self.columns["messages"][0]], findings)
         columns = column_uses(row, used)

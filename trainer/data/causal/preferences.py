@@ -17,11 +17,9 @@ _MARKED = "the reply is marked as rejected, which objective=kto learns from"
 
 
 def _verdict(value: Any) -> bool | None:
-    return (
-        {"true": True, "false": False}.get(str(value).strip().lower())
-        if isinstance(value, bool | str)
-        else None
-    )
+    if not isinstance(value, bool | str):
+        return None
+    return {"true": True, "false": False}.get(str(value).strip().lower())
 
 
 def verdict_columns(row: Mapping[str, Any], taken: Collection[str]) -> list[str]:

@@ -44,11 +44,8 @@ class TemplatedRows:
 
     def prompt_in(self, messages: Sequence[Message]) -> str | None:
         """The text of a prompt that is one templated message. A system prompt before it must be part of it."""
-        if (
-            not messages
-            or messages[-1]["role"] != "user"
-            or not self.is_templated(text := messages[-1]["content"])
-        ):
+        text = messages[-1]["content"] if messages and messages[-1]["role"] == "user" else ""
+        if not text or not self.is_templated(text):
             return None
         return text if all(each["content"].strip() in text for each in messages[:-1]) else None
 

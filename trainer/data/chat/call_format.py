@@ -106,7 +106,9 @@ def _read_named_object(middle: str, text: str, at: int) -> tuple[ParsedCall, int
 
 def _plain_value(text: str) -> Any:
     """A value that is written without quotes: JSON or a Python literal if it is one, and else the text."""
-    for parse in (json.loads, ast.literal_eval) if re.match(r"[\[{\d-]|[TtFfNn]\w{3,4}$", text) else ():
+    if not re.match(r"[\[{\d-]|[TtFfNn]\w{3,4}$", text):
+        return text
+    for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return json.loads(json.dumps(parse(text)))
     return text

@@ -108,9 +108,8 @@ def _read_part(written: dict[str, Any], content: Content, findings: Findings) ->
         raise RowError(
             f"a part of its content is {kind[:40]!r}, and only text can be trained. Remove the part"
         )
-    findings.account(
-        written, ("type", key, "thought", *(() if part.get("thought") else part_flags(part))), _PREFIX
-    )
+    flags = {} if part.get("thought") else part_flags(part)
+    findings.account(written, ("type", key, "thought", *flags), _PREFIX)
     text = as_text(part[key], "a part's text")
     if part.get("thought") is True:
         content.reasoning.append(text)
@@ -129,9 +128,8 @@ def read_content(value: Any, role: str, findings: Findings) -> Content:
     content = Content()
     for part in value:
         if isinstance(part, dict):
-            content.segments.append(
-                (_read_part(part, content, findings), all(part_flags(keyed(part)).values()))
-            )
+            text = _read_part(part, content, findings)
+            content.segments.append((text, all(part_flags(keyed(part)).values())))
         else:
             content.segments.append((as_text(part, "a part's text"), True))
     content.text = "".join(text for text, _ in content.segments)

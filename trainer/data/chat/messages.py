@@ -89,16 +89,13 @@ def _read_with_role(values: dict[str, Any], role: str, used: list[str], findings
     thoughts = {name: text for name in _REASONING_KEYS if (text := as_text(values.get(name), f"`{name}`"))}
     reasoning = list(thoughts.values())[:1]
     if role == "call":
-        role, value, calls, calls_key = "assistant", None, value or calls or "?", "" if value else calls_key
+        calls, calls_key = (value, "") if value else (calls or "?", calls_key)
+        role, value = "assistant", None
         if isinstance(calls, str) and (thought := _THOUGHT_BEFORE_CALL.fullmatch(calls)):
             reasoning, calls = [*reasoning, thought[1].strip()], thought[2]
-    if (
-        role == "assistant"
-        and not is_filled(value)
-        and isinstance(values.get("refusal"), str)
-        and values["refusal"]
-    ):
-        key, value = "refusal", values["refusal"]
+    refusal = values.get("refusal")
+    if role == "assistant" and not is_filled(value) and refusal and isinstance(refusal, str):
+        key, value = "refusal", refusal
     used += [key, calls_key, *(name for name, text in thoughts.items() if text in reasoning)]
     content = read_content(value, role, findings)
     message: Message = {"role": role}

@@ -67,12 +67,13 @@ def _chained_turns(
         first_turn, _ = template.turn(messages[: first + 1], tools)
         opening = first_turn.text[: first_turn.start]
         previous, previous_start = first, len(opening)
-        for index in indexes if text.startswith(opening) else ():
+        if not text.startswith(opening):
+            return turns
+        for index in indexes:
             short, _ = template.turn(head + messages[previous : index + 1], tools)
-            stretch = short.text[len(opening) : short.end]
-            if not (
-                short.text.startswith(opening, 0, short.start) and text.startswith(stretch, previous_start)
-            ):
+            new_text = short.text[len(opening) : short.end]
+            same_opening = short.text.startswith(opening, 0, short.start)
+            if not (same_opening and text.startswith(new_text, previous_start)):
                 break
             shift = previous_start - len(opening)
             turns[index] = replace(short, text=text, start=short.start + shift, end=short.end + shift)

@@ -5,7 +5,6 @@ can and cannot write is learned by rendering small chats whose texts are easy to
 """
 
 import inspect
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -24,6 +23,7 @@ from shardrun.trainer.data.chat.call_styles import (
 from shardrun.trainer.data.chat.clock import DATE_ARGUMENT, date_for, stopped_clock
 from shardrun.trainer.data.chat.messages import Message
 from shardrun.trainer.data.readers.rows import RowError, check_characters
+from shardrun.trainer.data.shared_start import shared_length
 from shardrun.trainer.util.errors import UserError
 
 TEMPLATE_ADVICE = "Set model.chat_template=chatml to use the built-in template"
@@ -53,10 +53,6 @@ class Turn:
     end: int
     note: str | None = None
     """What the user must be told, if the reply could not be put after the generation prompt."""
-
-
-def _shared_length(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
 def template_source(tokenizer: Any) -> str:
@@ -104,13 +100,14 @@ class ChatTemplate:
         self.closing = "".join(closing)
         """The text after a reply's content that is trained with it, up to and including `end_of_turn`."""
         # Some templates close the reply's text with one token, and then every turn with EOS.
-        longer = self.closing + (tokenizer.eos_token or "")
+        eos = tokenizer.eos_token
         if (
             self.end_of_turn
-            and tokenizer.eos_token
-            and _MARK + longer in self._try([_QUESTION, _ANSWER, _QUESTION])
+            and eos
+            and _MARK + self.closing + eos in self._try([_QUESTION, _ANSWER, _QUESTION])
         ):
-            self.end_of_turn, self.closing = tokenizer.eos_token, longer
+            self.end_of_turn = eos
+            self.closing += eos
         # GLM closes no turn. Its model stops by writing the next role's token.
         self._next_role = "" if self.end_of_turn else self._opener([_QUESTION, _ANSWER], _QUESTION)
         if self._next_role:
@@ -143,7 +140,8 @@ class ChatTemplate:
         """The words in the template's source, less the names that Transformers keeps for itself."""
         options = set(inspect.signature(self._tokenizer.apply_chat_template).parameters) - {"documents"}
         words = frozenset(re.findall(r"\w+", template_source(self._tokenizer)))
-        words |= {DATE_ARGUMENT} if self.today else set()
+        if self.today:
+            words |= {DATE_ARGUMENT}
         return words - options - {"messages", "conversations", "self"}
 
     def ignored_arguments(self, names: Iterable[str]) -> list[str]:
@@ -174,7 +172,7 @@ class ChatTemplate:
     @cached_property
     def frame(self) -> str:
         """A plain chat as the template writes it, which holds the special tokens that delimit turns."""
-        system = [{"role": "system", "content": "Hello"}] * self.writes_system
+        system = [{"role": "system", "content": "Hello"}] if self.writes_system else []
         return self._try([*system, _QUESTION, _ANSWER, _QUESTION], prompt=True) + "".join(self.stop_tokens)
 
     def writes_date(self) -> bool:
@@ -191,9 +189,8 @@ class ChatTemplate:
             messages = [*messages[:-1], with_marked_call(messages[-1], _CALL_MARK)]
         text = self._apply(messages, tools, prompt)
         if moved:
-            text = text.replace(self._call_opening + _CALL_MARK, moved + self._call_opening).replace(
-                _CALL_MARK, ""
-            )
+            text = text.replace(self._call_opening + _CALL_MARK, moved + self._call_opening)
+            text = text.replace(_CALL_MARK, "")
         return check_characters(text, "the chat")
 
     def moves_text(self, messages: Sequence[Message]) -> bool:
@@ -215,7 +212,7 @@ class ChatTemplate:
             return ""
         if not 0 <= text.find(_THOUGHT) < text.find(_MARK):
             return ""
-        return text[_shared_length(text, self._try([_QUESTION, _ANSWER])) : text.find("probe")]
+        return text[shared_length(text, self._try([_QUESTION, _ANSWER])) : text.find("probe")]
 
     def prompt(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         """The text that the model generates the next reply from."""
@@ -233,7 +230,7 @@ class ChatTemplate:
 
     @cached_property
     def _writes_tools(self) -> bool:
-        system = [{"role": "system", "content": "Hello"}] * self.writes_system
+        system = [{"role": "system", "content": "Hello"}] if self.writes_system else []
         return _MARK in self._try([*system, _QUESTION], [_TOOL], prompt=True)
 
     @cached_property
@@ -283,12 +280,9 @@ class ChatTemplate:
                 f"the row has tools or tool calls, which the model's chat template ignores. {TEMPLATE_ADVICE}"
             )
         messages = one_call_per_turn(messages) if self.splits_calls(messages) else messages
-        chat = (
-            styled_calls(messages, *self._call_style) if uses_tools and self._call_style else list(messages)
-        )
-        chat = [
-            self._with_reasoning(message) if message["role"] == "assistant" else message for message in chat
-        ]
+        if uses_tools and self._call_style:
+            messages = styled_calls(messages, *self._call_style)
+        chat = [self._with_reasoning(each) if each["role"] == "assistant" else each for each in messages]
         if len(chat) > 1 and chat[0]["role"] == "system" and not self.writes_system:
             chat[:2] = [{**chat[1], "content": f"{chat[0]['content']}\n\n{chat[1]['content']}"}]
         return chat
@@ -316,17 +310,14 @@ class ChatTemplate:
         prompt, written = self.prompt(messages[:-1], tools), self.render(messages, tools)
         text, start = written, len(prompt)
         reasoning = reasoning_of(messages[-1])
-        if (
-            not written.startswith(prompt)
-            and messages[-2]["role"] == "tool"
-            and self.moves_text(messages[:-1])
-        ):
+        off_prompt = not written.startswith(prompt)
+        if off_prompt and messages[-2]["role"] == "tool" and self.moves_text(messages[:-1]):
             # That text ends the prompt, and runs into the reply in the written chat. Without it the reply shows.
             bare = [{**each, "content": ""} if "tool_calls" in each else each for each in messages[:-1]]
             shown, _ = self.turn([*bare, messages[-1]], tools)
             text = prompt + shown.text[shown.start : shown.end]
             return replace(shown, text=text, start=len(prompt), end=len(text)), written
-        if not written.startswith(prompt):
+        if off_prompt:
             text, start = self._realigned(messages, tools, prompt, written)
             if not reasoning and not text.startswith(prompt):
                 if turn := self._with_empty_reasoning(messages, tools, prompt):
@@ -351,8 +342,9 @@ class ChatTemplate:
             raise RowError(f"the chat template does not write message {len(messages)}. {TEMPLATE_ADVICE}")
         if self._next_role:
             stop = self.call_closing if "tool_calls" in messages[-1] else self._next_role
-            is_as_written, text, end = text == written, text[:end] + stop, end + len(stop)
-            written = text if is_as_written else written
+            if text == written:
+                written = text[:end] + stop
+            text, end = text[:end] + stop, end + len(stop)
         note = None if text.startswith(prompt) else self._off_prompt_note(bool(reasoning))
         return Turn(text, start, end, note), written
 
@@ -372,7 +364,8 @@ class ChatTemplate:
     def _off_prompt_note(self, has_reasoning: bool) -> str:
         """Says that a reply does not follow the generation prompt, and which switch of the template would mend that."""
         reply = self._with_reasoning({**_ANSWER, "reasoning_content": _THOUGHT}) if has_reasoning else _ANSWER
-        note = f"a reply with{'out' * (not has_reasoning)} reasoning does not follow the template's generation prompt"
+        kind = "with" if has_reasoning else "without"
+        note = f"a reply {kind} reasoning does not follow the template's generation prompt"
         for name, value in product(sorted(filter(_SWITCH.search, self._variables)), (True, False)):
             with suppress(RowError):
                 other = self.with_arguments({name: value})
@@ -385,12 +378,12 @@ class ChatTemplate:
     ) -> tuple[str, int]:
         """Returns a text and the reply's start in it, where the rendered chat does not begin with the `prompt`."""
         marked = self.render([*messages[:-1], _ANSWER], tools)
-        head = marked[: min(marked.rfind(_MARK), _shared_length(marked, written))]
-        shared = _shared_length(prompt, written)
+        head = marked[: min(marked.rfind(_MARK), shared_length(marked, written))]
+        shared = shared_length(prompt, written)
         history = self._try(messages[:-1], tools).removesuffix(self._tokenizer.eos_token or "").rstrip()
         if history and prompt.startswith(history) and shared >= len(history):
             # Only the generation prompt's end differs, as when it opens reasoning that this reply lacks.
-            start = min(shared, _shared_length(prompt, marked))
+            start = min(shared, shared_length(prompt, marked))
             inside = [
                 start - length
                 for token in self._special

@@ -51,7 +51,8 @@ def _functions(tool: dict[str, Any]) -> list[dict[str, Any]]:
     """The functions that one entry of a list of tools defines. Gemini's entries hold several."""
     if key := next((key for key in _DECLARATION_KEYS if tool.get(key) is not None), None):
         others = {name: value for name, value in tool.items() if name != key and value is not None}
-        return [*(_json_schema(_function(each)) for each in _objects(tool[key])), *[others] * bool(others)]
+        functions = [_json_schema(_function(each)) for each in _objects(tool[key])]
+        return [*functions, others] if others else functions
     if list(tool) == ["cachePoint"]:
         return []
     return [_function(each) for each in _objects(tool.get("toolSpec", tool))]
@@ -65,8 +66,8 @@ def read_tools(value: Any) -> list[Tool]:
     for tool in _objects(value):
         if "function" in tool:
             tools.append(tool)
-            continue
-        tools += [{"type": "function", "function": function} for function in _functions(tool)]
+        else:
+            tools += [{"type": "function", "function": function} for function in _functions(tool)]
     return tools
 
 

@@ -67,9 +67,8 @@ class TypedTokens:
         """The messages and the tools with `MARK` in each typed token. Tokenize what they render with `backend`."""
         if not self._tokenizer.is_fast:
             return list(messages), list(tools)
-        return [_marked(each, self._pattern(each)) for each in messages], _marked(
-            list(tools), self._elsewhere
-        )
+        marked = [_marked(each, self._pattern(each)) for each in messages]
+        return marked, _marked(list(tools), self._elsewhere)
 
     @cached_property
     def backend(self) -> Any:

@@ -70,8 +70,10 @@ class ClassEncoder(RowEncoder):
 
     def label_notices(self, names: Sequence[str]) -> list[str]:
         """Names the classes that differ only in closing punctuation or in the width of their letters."""
+        if self.job.data.labels:
+            return []
         alike: dict[str, list[str]] = {}
-        for name in () if self.job.data.labels else names:
+        for name in names:
             alike.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".,;:"), []).append(name)
         return [
             f"The labels {listing(group)} look alike, and are read as different classes. If they are one, "

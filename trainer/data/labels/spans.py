@@ -68,11 +68,8 @@ def _span(item: Any, text: str) -> Span:
         )
     span = Span(int(start), int(end), kind)
     found = text[span.start : span.end]
-    if (
-        span.end > len(text)
-        or not found.strip()
-        or (isinstance(quoted, str) and quoted.strip() != found.strip())
-    ):
+    is_misquoted = isinstance(quoted, str) and quoted.strip() != found.strip()
+    if span.end > len(text) or not found.strip() or is_misquoted:
         raise RowError(
             f"the span from {span.start} to {span.end} covers {found!r}, in a text of {len(text)} characters. "
             "Count characters from 0, with the end one past the entity"

@@ -69,10 +69,11 @@ class RankedEncoder(CausalEncoder):
                 f"If {listed!r} lists them, set data.columns.response={listed}"
             )
         has_verdict = not set(VERDICT_COLUMNS).isdisjoint(columns.names)
+        hint = "; for one reply with a label, set objective=kto" if has_verdict else ""
         raise RowError(
             f"{self.job.objective.name} compares replies, but the file has {listing(columns.names)}, not `chosen` "
             "and `rejected` or a list of `responses`. Name them, as in data.columns.chosen=NAME "
-            "data.columns.rejected=NAME" + "; for one reply with a label, set objective=kto" * has_verdict
+            f"data.columns.rejected=NAME{hint}"
         )
 
     def check_row(self, row: dict[str, Any], row_format: RowFormat) -> None:
@@ -127,7 +128,8 @@ class RankedEncoder(CausalEncoder):
             columns["prompt_labels"] = [max(_reply_start(example) - 1, 0) for example in examples[:-1]] + [0]
             examples[:-1] = map(_with_prompt_labels, examples[:-1])
         notes = [*record.notes, *(note for row, _ in sides for note in row.notes)]
-        notes += [_REPEATED] * (len(examples) < len(sides))
+        if len(examples) < len(sides):
+            notes.append(_REPEATED)
         cut = len(sides) < len(record.sides) or any(row.cut for row, _ in sides)
         examples[0] = replace(examples[0], columns=columns)
         return EncodedRow(examples, cut, list(dict.fromkeys(notes)), one_group=True)
@@ -164,9 +166,8 @@ class UnpairedEncoder(RankedEncoder):
             row, verdicts = self.side(record.record, scored), [record.desirable]
         else:
             row = super().encode(record, label_ids, scored)
-            verdicts = [
-                level == 0 for level in row.examples[0].columns.get("levels", range(len(row.examples)))
-            ]
+            levels = row.examples[0].columns.get("levels", range(len(row.examples)))
+            verdicts = [level == 0 for level in levels]
         examples = [
             replace(
                 example,

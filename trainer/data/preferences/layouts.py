@@ -221,9 +221,7 @@ def _last_reply(chat: Any) -> tuple[list[Any], Any] | None:
 
 def replies_in(value: Any) -> list[Any]:
     """The replies on one side of a pair, which may be a list of texts or of chats."""
-    is_several = (
-        isinstance(value, list) and bool(value) and all(isinstance(each, str | list) for each in value)
-    )
+    is_several = isinstance(value, list) and value and all(isinstance(each, str | list) for each in value)
     return value if is_several and not is_chat([structured(each) for each in value]) else [value]
 
 

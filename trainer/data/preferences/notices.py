@@ -32,9 +32,8 @@ def balance_notices(split: Split, desirable_weight: float, undesirable_weight: f
     ratio = good * desirable_weight / (bad * undesirable_weight)
     if 1 / _MOST_IMBALANCE <= ratio <= _MOST_IMBALANCE:
         return []
-    key, weight = (
-        ("undesirable", undesirable_weight * ratio) if ratio > 1 else ("desirable", desirable_weight / ratio)
-    )
+    key = "undesirable" if ratio > 1 else "desirable"
+    weight = undesirable_weight * ratio if ratio > 1 else desirable_weight / ratio
     return [
         f"train: {good:,} rows are desirable and {bad:,} are not. To weigh both kinds equally, "
         f"set objective.{key}_weight={weight:.3g}."

@@ -134,9 +134,8 @@ class RankedFormat:
         if not apart.replies:
             raise SetAside("there is no reply to train on")
         if self.reply_format is None:
-            return Replies(
-                _continuations([as_text(reply, "a reply") for reply in apart.replies]), apart.scores
-            )
+            texts = [as_text(reply, "a reply") for reply in apart.replies]
+            return Replies(_continuations(texts), apart.scores)
         sides, columns, keys = [], dict[str, bool](), dict(apart.item_keys)
         for reply in apart.replies:
             sides.append(self.reply_format.read(side := apart.shared | {_REPLY: reply}))
@@ -160,9 +159,8 @@ class RankedFormat:
         kept = {at: score for at, score in enumerate(scores.values) if score is not None}
         if not kept:
             raise SetAside(UNSCORED)
-        found = self._sides(
-            apart._replace(replies=[apart.replies[at] for at in kept], scores=list(kept.values()))
-        )
+        replies = [apart.replies[at] for at in kept]
+        found = self._sides(apart._replace(replies=replies, scores=list(kept.values())))
         lists = self.layout.get("replies", ("",))[0]
 
         def is_score(key: str) -> bool:
@@ -195,7 +193,9 @@ class RankedFormat:
 
     def fields(self, row: dict[str, Any], record: Replies) -> RowFields:
         row = lift_request(row)
-        used = {*record.fields.columns, *chain(*self.layout.values()), *["margin"] * self.reads_margin}
+        used = {*record.fields.columns, *chain(*self.layout.values())}
+        if self.reads_margin:
+            used.add("margin")
         # Data sets often repeat the chosen side as `messages`, for supervised training.
         chosen = [row.get(name) for name in self.layout.get("chosen", ())]
         used.update(name for name, value in row.items() if value in chosen)
@@ -208,16 +208,12 @@ def _is_object(value: Any) -> bool:
 
 def _prompt_error(columns: Columns, sides: Columns) -> RowError:
     """The error for replies whose prompt is in no column of a known name. It names the likeliest column."""
-    sizes = {
-        name: sum(
-            len(value)
-            for row in sides.rows
-            for _, value in leaves(row.get(name), "")
-            if isinstance(value, str)
-        )
-        for name in sides.names
-        if name != _REPLY and not is_harmless(name)
-    }
+
+    def size(name: str) -> int:
+        values = (value for row in sides.rows for _, value in leaves(row.get(name), ""))
+        return sum(len(value) for value in values if isinstance(value, str))
+
+    sizes = {name: size(name) for name in sides.names if name != _REPLY and not is_harmless(name)}
     likeliest = max(sizes, key=sizes.__getitem__, default="")
     advice = (
         f"Name it, as in data.columns.prompt={likeliest}"
@@ -300,9 +296,9 @@ def _would_misread(found: CausalFormat, columns: Columns) -> bool:
         return False
     chats = [messages_in(row.get(name)) or [] for row in columns.rows for name in found.columns["messages"]]
     roles = {message["role"] for chat in chats for message in chat}
-    return not {"user", "assistant"} <= roles and "replies" in (
-        find_layout(columns.without(*ROLES), False) or ()
-    )
+    if {"user", "assistant"} <= roles:
+        return False
+    return "replies" in (find_layout(columns.without(*ROLES), False) or ())
 
 
 def detect_supervised(columns: Columns) -> CausalFormat:

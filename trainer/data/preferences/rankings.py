@@ -112,9 +112,7 @@ class Ranking:
             raise RowError(
                 f"there are {count} replies and {len(values)} scores in {path!r}. Give one for each"
             )
-        if all(
-            value is True for each in values for value in each
-        ):  # Only the marked replies have such a flag.
+        if all(value is True for each in values for value in each):  # Only marked replies have the flag.
             values = [each or [False] for each in values]
         return Scores([_score(each, name) for each in values], [path])
 

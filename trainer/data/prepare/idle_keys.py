@@ -78,20 +78,16 @@ def idle_after_reading(job: Job, surveys: Sequence[Survey]) -> Iterator[str]:
         yield "data.system is for chats, and no row is one. Remove it, or write it into the rows."
     if job.data.train_on == "last" and all(each.kind in ("text", "token ids") for each in formats):
         yield "data.train_on is for replies, and no row has any. Remove it."
+    is_ranked = any("scores" in each.columns or "winner" in each.columns for each in formats)
     for role in ("score", "winner"):
-        if role in job.data.columns and not any(
-            {"scores", "winner"}.intersection(each.columns) for each in formats
-        ):
+        if role in job.data.columns and not is_ranked:
             yield f"data.columns.{role} ranks replies, and no file has several for it to rank. Remove it."
     for survey in surveys:
         for index, part in survey.parts:
             asked = part.source.split
             # As in `datasets`, all of a lone file is its training split.
-            if (
-                asked
-                and split_kind(asked) != "train"
-                and not (part.is_chosen_split or survey.divisions.get(index))
-            ):
+            is_divided = part.is_chosen_split or survey.divisions.get(index)
+            if asked and split_kind(asked) != "train" and not is_divided:
                 yield (
                     f"{part.source.path} has no split named {asked!r}. Remove `split` to take the whole file, or "
                     "name the column of its splits in data.columns.split."

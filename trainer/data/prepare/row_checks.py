@@ -63,10 +63,8 @@ class SourceChecker:
             self._encoder.check_size(record)
         fields = row_format.fields(row, record)
         if mask and fields.assumption and fields.assumption.about != "order":
-            has_verdict = mask.is_in_file or not mask.trains
-            fields = fields._replace(
-                assumption=replace(fields.assumption, stated=has_verdict or fields.assumption.stated)
-            )
+            stated = mask.is_in_file or not mask.trains or fields.assumption.stated
+            fields = fields._replace(assumption=replace(fields.assumption, stated=stated))
         fields = self._with_roles(fields, [*self.paths, *filter(None, [split])])
         self._unread.add(row, fields, origin)
         ignored = {name: False for name in dropped if is_filled(whole.get(name))}

@@ -20,9 +20,8 @@ _KINDS = {"train": ("train",), "eval": ("eval", "test"), "test": ("test",)}
 def split_column(columns: Columns) -> str | None:
     """The path of the field that may divide a file: the one that the job names, or else a free `split`."""
     if columns.split:
-        return (
-            columns.split if any(value_at(row, columns.split) is not None for row in columns.rows) else None
-        )
+        is_present = any(value_at(row, columns.split) is not None for row in columns.rows)
+        return columns.split if is_present else None
     is_taken = any(_USUAL_NAME in names for names in columns.given.values())
     return _USUAL_NAME if _USUAL_NAME in columns.names and not is_taken else None
 

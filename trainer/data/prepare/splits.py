@@ -128,9 +128,10 @@ def _write(
     label_ids = {name: index for index, name in enumerate(label_names or ())}
     splits = []
     for purpose, survey in surveys.items():
-        if unknown := sorted(
+        unknown = sorted(
             name for name in survey.labels if encoder.label_name(name, label_ids) not in label_ids
-        ):
+        )
+        if unknown:
             notices.append(
                 f"{purpose}: the training data never has {listing(unknown)}, so the model cannot predict it. "
                 "It is scored as missed."
@@ -144,7 +145,8 @@ def _write(
                     _refuse_if_mostly_lost(writer, survey, encoder)
                 writer.finish()
                 notices += _notices(name, writer, encoder)
-                splits += [name] * bool(writer.examples)
+                if writer.examples:
+                    splits.append(name)
     if job.traits.problems and label_names and "eval" in splits:
         notices += _unscored_classes(StoredSplit(folder / "eval"), label_names)
     fields = [
@@ -169,7 +171,7 @@ def _unscored_classes(split: StoredSplit, names: Sequence[str]) -> list[str]:
         f"eval: no row has {listing(absent)}, so the scores cannot show whether the model finds "
         f"{'them' if len(absent) > 1 else 'it'}. Raise data.eval_size, or add such rows to data.eval."
     )
-    return [notice] * bool(absent)
+    return [notice] if absent else []
 
 
 def _encode(survey: Survey, names: dict[int, str], label_ids: dict[str, int], bookmark: Bookmark) -> None:

@@ -92,18 +92,17 @@ def pack(examples: Sequence[tuple[Encoded, Place, bytes]], labels_are_tokens: bo
 
     With `labels_are_tokens`, as in seq2seq, the labels count towards an example's length.
     """
-    tokens = np.fromiter(
-        chain.from_iterable(example.input_ids for example, _, _ in examples), "<i4"
-    ).tobytes()
-    labels = np.fromiter(chain.from_iterable(example.labels for example, _, _ in examples), "<i4").tobytes()
-    types = b"".join(bytes(example.token_type_ids or ()) for example, _, _ in examples)
+    encoded = [example for example, _, _ in examples]
+    tokens = np.fromiter(chain.from_iterable(each.input_ids for each in encoded), "<i4").tobytes()
+    labels = np.fromiter(chain.from_iterable(each.labels for each in encoded), "<i4").tobytes()
+    types = b"".join(bytes(each.token_type_ids or ()) for each in encoded)
     entries, ends = [], [0, 0, 0, 0]
     for example, place, details in examples:
         sizes = (len(example.input_ids), len(example.labels), len(example.token_type_ids or ()), len(details))
         own_tokens = tokens[4 * ends[0] : 4 * (ends[0] + sizes[0])]
         own_labels = labels[4 * ends[1] : 4 * (ends[1] + sizes[1])]
         ends = [end + size for end, size in zip(ends, sizes, strict=True)]
-        length = sizes[0] + sizes[1] * labels_are_tokens
+        length = sizes[0] + sizes[1] if labels_are_tokens else sizes[0]
         columns = json.dumps(example.columns, default=str, skipkeys=True) if example.columns else ""
         digests = (
             _digest(own_tokens + own_labels + columns.encode()),
@@ -111,12 +110,8 @@ def pack(examples: Sequence[tuple[Encoded, Place, bytes]], labels_are_tokens: bo
         )
         origin = (place.source, place.row, place.in_group, place.part, place.is_line, place.number)
         entries.append((*ends, length, example.label_count, *origin, *digests))
-    streams = {
-        "tokens": tokens,
-        "labels": labels,
-        "types": types,
-        "details": b"".join(e[2] for e in examples),
-    }
+    all_details = b"".join(details for _, _, details in examples)
+    streams = {"tokens": tokens, "labels": labels, "types": types, "details": all_details}
     return Block(np.array(entries, _INDEX), streams)
 
 

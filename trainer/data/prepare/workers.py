@@ -92,7 +92,8 @@ def _encode_chunk(encoder: RowEncoder, label_ids: Mapping[str, int], items: list
             continue
         except RowError as error:
             raise UserError(f"{item.origin}: {error}.") from None
-        events += [RowEvent(item.split, "cut", "", item.origin)] * row.cut
+        if row.cut:
+            events.append(RowEvent(item.split, "cut", "", item.origin))
         notes = [*row.notes, *_unknown_notes(row, encoder.tokenizer)]
         events += [RowEvent(item.split, "notes", note, item.origin) for note in notes]
         for position, example in enumerate(row.examples):

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from shardrun.trainer.config.data import Source
-from shardrun.trainer.data.readers.rows import Row, WrittenNumber, listing
+from shardrun.trainer.data.readers.rows import Row, listing
 from shardrun.trainer.util.errors import UserError, one_line
 from shardrun.trainer.util.packages import require_package
+from shardrun.trainer.util.yaml_text import WrittenNumber
 
 _BATCH_ROWS = 256
 
@@ -42,9 +43,8 @@ def _with_short_floats(batch: Any) -> list[dict[str, Any]]:
     rows = batch.to_pylist()
     for name in (field.name for field in batch.schema if pa.types.is_float32(field.type)):
         for row in rows:
-            if (value := row[name]) is not None and (text := repr(float(str(np.float32(value))))) != repr(
-                value
-            ):
+            value = row[name]
+            if value is not None and (text := repr(float(str(np.float32(value))))) != repr(value):
                 row[name] = WrittenNumber(value)
                 row[name].text = text
     return rows
@@ -56,9 +56,8 @@ def _rows(batches: Iterable[Any], features: dict[str, Any]) -> Iterator[Row]:
         for start in range(0, batch.num_rows, _BATCH_ROWS):
             for values in _with_short_floats(batch.slice(start, _BATCH_ROWS)):
                 number += 1
-                yield Row(
-                    {key: _plain(item, features.get(key)) for key, item in values.items()}, number, "row"
-                )
+                plain = {key: _plain(item, features.get(key)) for key, item in values.items()}
+                yield Row(plain, number, "row")
 
 
 def _features(schema: Any) -> dict[str, Any]:

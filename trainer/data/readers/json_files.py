@@ -14,7 +14,6 @@ from shardrun.trainer.data.readers.rows import (
     Reading,
     Row,
     RowError,
-    WrittenNumber,
     cell,
     column_key,
     is_filled,
@@ -23,7 +22,7 @@ from shardrun.trainer.data.readers.rows import (
 )
 from shardrun.trainer.data.readers.text_files import open_text, read_lines
 from shardrun.trainer.util.errors import UserError
-from shardrun.trainer.util.yaml_text import MAX_NESTING
+from shardrun.trainer.util.yaml_text import MAX_NESTING, WrittenNumber
 
 # Keys under which a file's one object holds the rows.
 _WRAPPERS = ("data", "rows", "records", "examples", "items", "instances", "samples")
@@ -81,10 +80,8 @@ def _decode(text: str, start: int, path: Path, reading: Reading) -> tuple[Any, i
         raise
     except ValueError:
         raise RowError("a number has thousands of digits. Put it in quotes") from None
-    if (
-        text.count("[", start, end) + text.count("{", start, end) > MAX_NESTING
-        and _depth(value) > MAX_NESTING
-    ):
+    brackets = text.count("[", start, end) + text.count("{", start, end)
+    if brackets > MAX_NESTING and _depth(value) > MAX_NESTING:
         raise RowError(_TOO_DEEP)
     if _ESCAPED_SURROGATE.search(text, start, end):
         mended, count = _SURROGATE.subn("\ufffd", json.dumps(value, ensure_ascii=False))
@@ -140,11 +137,9 @@ class _Cursor:
 
     def expect(self, character: str) -> None:
         if not self.take(character):
-            found = (
-                f"{self.peek()!r} on line {self.line}"
-                if self.peek()
-                else "the end of the file, which may be cut short"
-            )
+            found = "the end of the file, which may be cut short"
+            if self.peek():
+                found = f"{self.peek()!r} on line {self.line}"
             raise RowError(f"not valid JSON: expected {character!r} but found {found}. Fix the file")
 
     def value(self) -> Any:
@@ -237,9 +232,9 @@ def holds_json_lines(path: Path, encoding: str) -> bool:
             first = _DECODER.decode(next(lines, "").strip().removesuffix(","))
         except (ValueError, RecursionError):
             return False
-        if isinstance(first, list) and not is_chat(first):
-            return False
-        return isinstance(first, dict | list) and (isinstance(first, list) or next(lines, None) is not None)
+        if isinstance(first, list):
+            return is_chat(first)
+        return isinstance(first, dict) and next(lines, None) is not None
 
 
 def _values(path: Path, encoding: str, reading: Reading) -> Iterator[tuple[Any, int, Any]]:

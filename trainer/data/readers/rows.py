@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from shardrun.trainer.util.yaml_text import WrittenNumber
+
 MAX_ROW_CHARACTERS = 64 * 2**20
 # Python's parser needs hundreds of bytes for each item of a list.
 _LONGEST_PRINTED = 2**20
@@ -56,12 +58,6 @@ class RowError(Exception):
 
 class SetAside(Exception):
     """The row is valid but has nothing to learn from. The message says why, such as `the text is empty`."""
-
-
-class WrittenNumber(float):
-    """A number that remembers its spelling, so that `1.10` is not trained as `1.1`."""
-
-    text: str
 
 
 @lru_cache(maxsize=4096)
@@ -131,7 +127,7 @@ def json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
 
 
-def joined_text(row: Mapping[str, Any], columns: Iterable[str], separator: str = "\n\n") -> str:
+def joined_text(row: Mapping[str, Any], columns: Iterable[str]) -> str:
     """Joins the columns' non-empty texts. A cell that holds a list of sentences counts as one text."""
     parts = []
     for column in columns:
@@ -139,7 +135,7 @@ def joined_text(row: Mapping[str, Any], columns: Iterable[str], separator: str =
         if isinstance(value, list):
             value = " ".join(as_text(item, f"an item of {column!r}").strip() for item in value)
         parts.append(as_text(value, repr(column)))
-    return separator.join(part for part in parts if part.strip())
+    return "\n\n".join(part for part in parts if part.strip())
 
 
 def structured(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Finds the files of a job's source, and picks the reader for each file's format."""
 
+import difflib
 import glob
 import json
 import os
@@ -57,13 +58,10 @@ _HUB_RECHECK_SECONDS = 3600
 
 def split_kind(name: str) -> str | None:
     """Whether a name such as `dev` or `test_sft` is that of a train, an eval or a test split. None for any other."""
-    found = (
-        _SPLIT_NAME.fullmatch(
-            unicodedata.normalize("NFKC", name).strip().casefold().rstrip(".").replace("-", "_")
-        )
-        if len(name) < 40
-        else None
-    )
+    if len(name) >= 40:
+        return None
+    normal = unicodedata.normalize("NFKC", name).strip().casefold().rstrip(".").replace("-", "_")
+    found = _SPLIT_NAME.fullmatch(normal)
     return _SPLIT_WORDS[found[1]] if found else None
 
 
@@ -175,10 +173,8 @@ def _folder_files(folder: Path, split_names: Sequence[str], named: bool) -> list
         splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
         folder /= choose_split(str(folder), splits, split_names)
     if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
-        return [
-            folder / item["filename"]
-            for item in json.loads((folder / "state.json").read_text())["_data_files"]
-        ]
+        listed = json.loads((folder / "state.json").read_text())["_data_files"]
+        return [folder / item["filename"] for item in listed]
     files = without_outputs(
         path
         for path in sorted(folder.rglob("*"))
@@ -255,8 +251,6 @@ def find_parts(source: Source, purpose: str, encoding: str | None = None) -> lis
 
 
 def _similar_file(path: Path) -> str:
-    import difflib
-
     names = [other.name for other in path.parent.glob("*")] if path.parent.is_dir() else []
     nearest = difflib.get_close_matches(path.name, names, n=1)
     return f" Did you mean {nearest[0]}?" if nearest else " Check the path."

@@ -16,6 +16,7 @@ from shardrun.trainer.data.readers.rows import (
     Reading,
     Row,
     column_key,
+    is_filled,
     listing,
 )
 from shardrun.trainer.data.readers.text_files import open_text, read_lines
@@ -42,10 +43,6 @@ class _Header(NamedTuple):
     """The negated index of the row, so that the earlier row wins a tie."""
 
 
-def _filled(value: Any) -> bool:
-    return value is not None and (not isinstance(value, str) or bool(value.strip()))
-
-
 def _needs_several_cells(reading: Reading) -> bool:
     """Whether the job picks a later column of a table without a header, so that a single cell can only be a title."""
     return reading.header is False and max(reading.positions, default=1) > 1
@@ -55,7 +52,7 @@ def _find_header(rows: Sequence[Sequence[Any]], reading: Reading) -> _Header:
     def rate(index: int, cells: Sequence[Any]) -> _Header:
         names = {column_key(value) for value in cells if isinstance(value, str) and len(value) < 200}
         known = len(names & reading.known_columns)
-        return _Header(known, sum(map(_filled, cells)), -index)
+        return _Header(known, sum(map(is_filled, cells)), -index)
 
     rated = [rate(index, cells) for index, cells in enumerate(rows)]
     if reading.header is False:  # The first row of data stands in for it.
@@ -64,9 +61,8 @@ def _find_header(rows: Sequence[Sequence[Any]], reading: Reading) -> _Header:
             filled = [header for header in filled if len(rows[-header.earliness]) > 1] or filled
         return next(iter(filled), _Header(0, 0, 0))
     if not any(header.known_names for header in rated):
-        return next(
-            (header for header in rated if header.filled_cells > 1), max(rated, default=_Header(0, 0, 0))
-        )
+        fullest = max(rated, default=_Header(0, 0, 0))
+        return next((header for header in rated if header.filled_cells > 1), fullest)
     # A row of data may happen to hold a column's name, so a later row must know more names to win.
     most = max(header.known_names for header in rated)
     best = [header for header in rated if header.known_names == most]
@@ -75,7 +71,7 @@ def _find_header(rows: Sequence[Sequence[Any]], reading: Reading) -> _Header:
 
 def _looks_like_data(header: Sequence[Any], below: Sequence[Sequence[Any]]) -> bool:
     """Whether a supposed header has a number or a sentence, or a value that its column has again further down."""
-    cells = [str(value).strip() if _filled(value) else "" for value in header]
+    cells = [str(value).strip() if is_filled(value) else "" for value in header]
     if cells in ([str(number + start) for number in range(len(cells))] for start in (0, 1)):
         return False  # pandas numbers the columns that have no names.
     others = [row for row in below if list(row) != list(header)]
@@ -110,10 +106,10 @@ def _rows(table: Iterable[Cells], skip: int, name: str, unit: Any, reading: Read
         header, table = [str(at + 1) for at in range(len(header))], chain(first, table)
     else:
         table = chain(first[1:], table)
-    names = [str(value).strip() if _filled(value) else "" for value in header]
+    names = [str(value).strip() if is_filled(value) else "" for value in header]
     if reading.header is None and not reading.known_columns.intersection(map(column_key, names)):
         _check_header(header, first[1:], f"{name}, {unit} {number}", reading)
-    if any(_filled(value) for cells in above for value in cells):
+    if any(is_filled(value) for cells in above for value in cells):
         start = "the table starts" if reading.header is False else "the header is"
         reading.notify(f"{name}: {start} on {unit} {number}; what stands above it is not data.")
     for position in reading.positions:
@@ -126,15 +122,12 @@ def _rows(table: Iterable[Cells], skip: int, name: str, unit: Any, reading: Read
         names.pop()
     first_row = "first row" if reading.header is False else "header"
     for number, cells in table:
-        filled = [value for value in cells if _filled(value)]
+        filled = [value for value in cells if is_filled(value)]
         is_rule = len(filled) > 1 and all(isinstance(v, str) and _RULE.fullmatch(v.strip()) for v in filled)
-        if (
-            not filled
-            or is_rule
-            or (len(names) > 1 and list(cells) == list(header) and reading.header is not False)
-        ):
+        repeats_header = len(names) > 1 and list(cells) == list(header) and reading.header is not False
+        if not filled or is_rule or repeats_header:
             continue
-        if unit == "line" and any(map(_filled, cells[len(names) :])):
+        if unit == "line" and any(map(is_filled, cells[len(names) :])):
             raise UserError(
                 f"{name}, line {number}: the row has {len(cells)} cells, and the {first_row} {len(names)}. "
                 "Put double quotes around text that holds the separator."
@@ -236,10 +229,8 @@ def _sheet_cells(sheet: Any) -> Iterator[Cells]:
     sheet.reset_dimensions()  # Some writers state a size that is smaller than the sheet.
     for number, cells in enumerate(sheet.iter_rows(), 1):
         # A formula's error is no value: the row is then set aside and counted, if the cell is needed.
-        yield (
-            number,
-            [None if cell.data_type == "e" and cell.value != "#N/A" else _shown(cell) for cell in cells],
-        )
+        values = [None if cell.data_type == "e" and cell.value != "#N/A" else _shown(cell) for cell in cells]
+        yield number, values
 
 
 def read_workbook(
