@@ -32,7 +32,7 @@ class Allocation:
     copies: int = 1
     """How many tasks of an `srun` run this same command."""
     gpus_per_node: int | None = None
-    """The GPUs on each node, if the job asked for them by task. A step of one task would get only one task's."""
+    """The GPUs on each node, if the job asked for GPUs per task. Without it, a one-task step would get too few."""
 
     @property
     def needs_srun(self) -> bool:
@@ -49,9 +49,8 @@ class Allocation:
         return output("sinfo", "--all", "--noheader", "--Node", f"--nodes={first}", "-o", "%o").split()[0]
 
     def srun(self, nodes: int | None = None) -> list[str]:
-        """Return an `srun` prefix that runs one task on each of the first `nodes` nodes, by default on all.
-
-        Each task gets all the cores and GPUs that the job has on a node.
+        """Returns an `srun` prefix for one task, with all cores and GPUs, on each of the first `nodes` nodes, or on
+        all.
         """
         count, program = nodes or self.nodes, ["srun"]
         if self.gpus_per_node:
@@ -72,7 +71,7 @@ class Allocation:
 
 
 def _least(counts: str) -> int:
-    """The smallest number in a list of one for each node, such as `72(x2),36`."""
+    """Returns the smallest number in one of Slurm's per-node lists, such as `72(x2),36`."""
     return min(int(count) for count in re.sub(r"\(x\d+\)", "", counts).split(","))
 
 

@@ -40,5 +40,4 @@ def call(*command: str, environment: Mapping[str, str] | None = None) -> subproc
 
 
 def output(*command: str) -> str:
-    """Run a Slurm command as `call` does, and return its standard output."""
     return call(*command).stdout

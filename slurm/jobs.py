@@ -51,10 +51,9 @@ class JobState(NamedTuple):
 
 
 def _environment_for(options: Collection[str]) -> dict[str, str]:
-    """Return the environment for `sbatch`, without the variables that would interfere with the script.
+    """Returns the environment for `sbatch`, without the variables that would interfere with the script.
 
-    `SBATCH_*` variables override the script's options, and an enclosing job's `SLURM_*` would leak into the new
-    job.
+    `SBATCH_*` would override the script's options, and an enclosing job's `SLURM_*` would leak into the new job.
     """
     renamed = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
     overriding = {"SBATCH_" + renamed.get(option, option.upper().replace("-", "_")) for option in options}

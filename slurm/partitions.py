@@ -65,18 +65,12 @@ def parse_sinfo(text: str) -> tuple[dict[str, list[ComputeNode]], str | None]:
 
 
 def _fields(line: str) -> dict[str, str]:
-    """Parse one line of `scontrol --oneliner show`.
-
-    A key's first occurrence wins, since free text, such as a node's Reason, follows the real keys.
-    """
+    """Parses a line of `scontrol --oneliner show`. A key's first value wins, since free text follows the real keys."""
     return dict(reversed(re.findall(r"(\w+)=(\S*)", line)))
 
 
 def without_reserved(nodes: list[ComputeNode], shown: str) -> list[ComputeNode]:
-    """Subtract the cores and memory that a site reserves for the system, which `sinfo` counts in.
-
-    `shown` is the output of `scontrol --oneliner show node`.
-    """
+    """Subtracts the reserved cores and memory, which `sinfo` counts in. `shown` is from `scontrol show node`."""
     details = {fields.get("NodeName"): fields for fields in map(_fields, shown.splitlines())}
 
     def usable(node: ComputeNode) -> ComputeNode:
@@ -90,10 +84,7 @@ def without_reserved(nodes: list[ComputeNode], shown: str) -> list[ComputeNode]:
 
 
 def satisfies(features: frozenset[str], constraint: str | None) -> bool:
-    """Return whether a node's features meet a `--constraint` of the form `a&b` or `a|b`.
-
-    Any other expression counts as met, and is left for Slurm to judge.
-    """
+    """Checks a node's features against a `--constraint` of the form `a&b` or `a|b`. Slurm has to check other forms."""
     if not constraint or re.search(r"[\[\]()*]", constraint) or {"&", "|"} <= set(constraint):
         return True
     return any(set(re.split("[&,]", option)) <= features for option in constraint.split("|"))

@@ -10,10 +10,7 @@ _MEMORY = re.compile(r"(\d+)([kmgt]?)b?", re.IGNORECASE)
 
 
 def parse_time(text: str) -> int | None:
-    """Parse a time limit into seconds, or None for no limit.
-
-    As in Slurm, `30` is minutes and `4:00` is minutes and seconds. A duration such as `4h` works too.
-    """
+    """Returns the seconds in a limit such as `30` (minutes), `4:00` (minutes and seconds) or `4h`. None is no limit."""
     if text.lower() in ("infinite", "unlimited", "0"):
         return None
     match = _CLOCK.fullmatch(text)

@@ -43,7 +43,7 @@ class BatchScript:
     gpu_flag: str | None = None
     """The flag that gives an Apptainer container the GPUs, such as `--nv`."""
     own_clock: tuple[str, int] | None = None
-    """Lets the job time its own stop: the variable that tells it of its time limit, and the seconds of `--signal`."""
+    """Set if the job times its own stop: the environment variable for its time limit, and the seconds of `--signal`."""
 
 
 def _quote(value: str) -> str:
@@ -77,10 +77,7 @@ def log_pattern(path: str) -> str:
 
 
 def refuse_secrets(text: str, environ: Mapping[str, str]) -> None:
-    """Raise `UserError` if the text holds a token or a password.
-
-    A job's script can be read by administrators, and on many clusters by everyone.
-    """
+    """Raises `UserError` if a batch script holds a secret, since administrators, and often all users, can read it."""
     if secret := next(find_secrets(text, environ), None):
         name = secret.description if secret.description.isidentifier() else "NAME"
         raise UserError(
@@ -115,7 +112,6 @@ def _rendered(template: str, options: Options, **values: object) -> str:
 
 
 def render(script: BatchScript) -> str:
-    """Return the text of `job.sbatch`."""
     program, pyxis = _container_command(script)
     return _rendered(
         "job.sbatch.jinja",

@@ -44,7 +44,7 @@ def _content(path: Path) -> str:
 
 
 def _remote_code(folder: Path) -> set[Path]:
-    """The files of the classes that a folder's config names, and those that they import from it."""
+    """Returns the Python files that the config's `auto_map` names, and the files that they import from the folder."""
     classes = read_json(folder / "config.json").get("auto_map")
     names = [name for name in classes.values() if isinstance(name, str)] if isinstance(classes, dict) else []
     modules = {file for name in names if (file := folder / f"{name.rpartition('.')[0]}.py").is_file()}
@@ -56,10 +56,7 @@ def _remote_code(folder: Path) -> set[Path]:
 
 
 def fingerprint(files: ModelFiles, ranks: Ranks | None = None) -> dict[str, str]:
-    """Returns what identifies the model, and the adapter that is continued, by file name.
-
-    With `ranks` it is a collective, in which they share out the reading.
-    """
+    """Returns the checksums of the base model and any adapter, by file name. With `ranks` it is a collective."""
     found, paths = {}, {}
     if files.revision:
         found[_COMMIT] = files.revision
@@ -78,12 +75,11 @@ def fingerprint(files: ModelFiles, ranks: Ranks | None = None) -> dict[str, str]
 
 
 def without_adapter(parts: Mapping[str, str]) -> dict[str, str]:
-    """Returns the part of a fingerprint that is the pretrained model's."""
     return {name: value for name, value in parts.items() if not name.startswith(_ADAPTER)}
 
 
 def changed_names(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """The names whose checksums differ. Empty if either side has none: it was not stored, or is not asked for."""
+    """Returns the names whose checksums differ. If either side has no checksums at all, nothing is compared."""
     if not then or not now:
         return []
     now = comparable_checksums(now, then)

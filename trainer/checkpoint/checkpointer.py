@@ -30,7 +30,7 @@ from shardrun.trainer.util.units import parse_duration
 
 
 class Reporter(Protocol):
-    """Where a save's notes and its event go. Both methods may be called from the saving thread."""
+    """Receives a save's messages and its event. Both methods may be called from the saving thread."""
 
     def say(self, text: str) -> None: ...
 
@@ -39,13 +39,13 @@ class Reporter(Protocol):
 
 @dataclass
 class _Clock:
-    """Times one save, and the part of it in which training stood still."""
+    """Times one save, and the part of it during which training was blocked."""
 
     started: float
     released: float | None = None
-    """When training went on."""
+    """When training continued, with the save in the background."""
     awaited: float | None = None
-    """When training began to wait for this save after all."""
+    """When training began to wait for the background save to end."""
 
     def seconds(self) -> dict[str, float]:
         now = time.perf_counter()
@@ -202,16 +202,13 @@ class Checkpointer:
                     save.published.result()
 
     def load_weights(self, step: int, rounding: Rounding | None = None) -> None:
-        """Gives the model that step's weights, with `rounding` as they are exported."""
+        """Loads a step's weights into the model. With `rounding`, they get the values that an export would have."""
         folder = checkpoint_path(self._run, step)
         SavedTensors(folder, read_state(folder)).restore(self._backend, weights=True, rounding=rounding)
 
     @contextmanager
     def starting(self, resumed: CheckpointState | None) -> Iterator[None]:
-        """Wraps the dummy steps at startup, and then loads the optimizer state of the `resumed` checkpoint.
-
-        It is loaded after those steps, since they create it. Without a checkpoint it is only cleared.
-        """
+        """Wraps the dummy steps at startup, which create the optimizer state, and then loads or clears that state."""
         backend, scale = self._backend, self._backend.loss_scale
         yield
         backend.reset_optimizer(resumed.updates if resumed else 0)

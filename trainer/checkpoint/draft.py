@@ -1,4 +1,4 @@
-"""Writes a checkpoint into a hidden folder, each rank its own files, and names it once all of them are on disk."""
+"""Writes a checkpoint into a hidden folder, and renames the folder once every rank's files are on disk."""
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -21,7 +21,7 @@ from shardrun.trainer.run.progress import counted
 
 
 class SaveError(Exception):
-    """The checkpoint could not be written. Those before it are untouched."""
+    """The checkpoint could not be written. Earlier checkpoints are untouched."""
 
 
 def _on_host(values: Tensor) -> Tensor:
@@ -30,10 +30,9 @@ def _on_host(values: Tensor) -> Tensor:
 
 
 class Draft:
-    """One checkpoint on its way to the disk: `write` it, then `publish` it. Creating one is a collective.
+    """A checkpoint that is being written. Creating one is a collective. Call `write` and `publish`, from any thread.
 
-    Those two may run on another thread. A disk's error is kept until `publish`, so that a rank whose disk has
-    failed still joins the others there.
+    A disk error is raised only in `publish`, so that a rank whose disk has failed still joins that collective.
     """
 
     def __init__(self, backend: Backend, folder: Path) -> None:
@@ -66,7 +65,7 @@ class Draft:
         self._ranks.beat()
 
     def write(self, copies: Iterable[Mapping[str, Tensor]] | None = None) -> None:
-        """Writes this rank's files from `copies` of its `parts` or else from the live shards, a file at a time."""
+        """Writes this rank's files one at a time, from host `copies` of its `parts` or else from the live shards."""
         live = ({name: _on_host(piece.values()) for name, piece in part.items()} for part in self.parts)
         contents = iter(live if copies is None else copies)
         # Copies are written in the background, while the screen shows other work.
@@ -74,10 +73,7 @@ class Draft:
             self._attempt(self._write_file, name, next(contents))
 
     def publish(self, ranks: Ranks, state: CheckpointState, events: list[Event], notify: Notify) -> None:
-        """Waits for every rank's files, and lets rank 0 describe and name the checkpoint. A collective on `ranks`.
-
-        If any rank's disk has failed, all raise `SaveError`.
-        """
+        """Has rank 0 finish and rename the checkpoint. A collective. If any disk has failed, all raise `SaveError`."""
         held = {
             file: {name: piece.elements for name, piece in part.items()}
             for file, part in zip(self._names, self.parts, strict=True)

@@ -65,11 +65,11 @@ class CheckpointState(BaseModel):
     base_model: dict[str, str] = {}
     """The `base_model.fingerprint` of the model that the run began from."""
     objective_inputs: dict[str, str] = {}
-    """A checksum of the user's objective, and of each file of a teacher or another reference, by what it is."""
+    """The checksums of the user's objective function, and of the files of a teacher or a separate reference model."""
     tokenizer: dict[str, str] = {}
     """A checksum of each of the tokenizer's files, and of the chat template."""
     best_hooks: dict[str, str] = {}
-    """A checksum of the code of each of the user's hooks, if `eval.best` is a score of theirs."""
+    """The checksum of the code of each of the user's hooks, if one of them computes `eval.best`."""
     rounded_adapter_output: bool = Field(False, exclude=True)
     """Whether the steps so far rounded a LoRA layer's output to 16 bits before adding it to the base layer's."""
     rope_followed_micro_batch: bool = Field(False, exclude=True)
@@ -81,12 +81,12 @@ def checkpoint_path(run: RunFolder, step: int) -> Path:
 
 
 def files_by_name(folder: Path) -> list[str]:
-    """Returns the names in a folder that are a checkpoint's, for one whose state may be unreadable."""
+    """Finds a checkpoint's files by their names alone, which works even if its `state.json` cannot be read."""
     return sorted(path.name for path in folder.glob("*") if _OWN_FILE.fullmatch(path.name))
 
 
 def step_folders(parent: Path) -> dict[int, Path]:
-    """Returns the checkpoints directly in `parent` by step, oldest first, but no folder of the user's files alone."""
+    """Returns the checkpoints in `parent` by step, oldest first. A folder with no checkpoint file in it is skipped."""
     named = {
         int(path.name[5:]): path for path in parent.glob("step-*") if re.fullmatch(STEP_FOLDER, path.name)
     }
@@ -98,10 +98,7 @@ def saved_steps(run: RunFolder) -> list[int]:
 
 
 def latest_checkpoint(run: RunFolder) -> Path | None:
-    """Returns the newest checkpoint whose state can be read, or None if the run has no checkpoints.
-
-    Its tensors are not verified. Raises `UserError` if no state can be read.
-    """
+    """Returns the newest checkpoint with a readable state, or None. Raises `UserError` if no state is readable."""
     findings = []
     for folder in reversed(step_folders(run.checkpoints).values()):
         try:
@@ -116,7 +113,7 @@ def latest_checkpoint(run: RunFolder) -> Path | None:
 
 
 def newest_state(run: RunFolder) -> CheckpointState | None:
-    """Returns the state of the newest checkpoint that has a readable one, if there is any."""
+    """Returns the newest checkpoint state that can be read, or None."""
     for folder in reversed(step_folders(run.checkpoints).values()):
         with suppress(DamagedCheckpoint):
             return read_state(folder)
@@ -131,7 +128,7 @@ def none_is_sound(findings: list[str]) -> UserError:
 
 
 def write_state(folder: Path, state: CheckpointState) -> None:
-    """Writes `state.json` with a checksum of its own, so that one rename changes both."""
+    """Writes `state.json` with its own checksum inside, so that one atomic rename updates both."""
     write_json(folder / STATE_FILE, sealed(json.loads(to_json(state.model_dump()))))
     sync(folder / STATE_FILE)
 

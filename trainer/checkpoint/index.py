@@ -16,7 +16,7 @@ from shardrun.trainer.run import migrations
 from shardrun.trainer.run.checksums import checksum
 
 WEIGHTS = "weight/"
-"""The start of the names of weights. All other names are of optimizer state."""
+"""The prefix of each weight's name. All other tensors are optimizer state."""
 
 
 class Pieces(NamedTuple):
@@ -37,10 +37,7 @@ def _pieces(name: str, shape: tuple[int, ...], written: list[tuple[range, str]])
 
 
 def index_text(shapes: Mapping[str, tuple[int, ...]], contents: Mapping[str, Mapping[str, range]]) -> str:
-    """The index of these tensors, given the range of each tensor that each file holds.
-
-    Raises `RuntimeError` unless every element of every tensor is in exactly one file.
-    """
+    """Returns the text of `index.json`. Raises `RuntimeError` unless each element is in exactly one file's range."""
     written: dict[str, list[tuple[range, str]]] = {name: [] for name in shapes}
     for file, ranges in contents.items():
         for name, elements in ranges.items():

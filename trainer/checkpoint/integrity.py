@@ -1,7 +1,7 @@
-"""Verifying a checkpoint's files against their checksums, before any tensor of theirs is used.
+"""Verifies a checkpoint's files against their checksums before any tensor is loaded.
 
-The files are always read, since a disk can damage one without changing its size or times. The ranks share them
-out, so that each file is read once however many ranks there are.
+The files are always read, since a disk can damage one without changing its size or times. They are divided among the
+ranks, so each file is read only once.
 """
 
 from __future__ import annotations
@@ -57,10 +57,7 @@ def verify(folder: Path, ranks: Ranks | None = None, weights_only: bool = False)
 def newest_sound(
     folders: list[Path], ranks: Ranks | None = None, weights_only: bool = False
 ) -> tuple[Path, CheckpointState, dict[Path, str]]:
-    """Finds the last of these checkpoints that passes `verify`, or raises `UserError` if none does.
-
-    Returns it with its state, and what is wrong with each of those after it.
-    """
+    """Returns the last checkpoint that passes `verify`, its state, and each later one's damage. Raises `UserError`."""
     findings: dict[Path, str] = {}
     for folder in reversed(folders):
         try:

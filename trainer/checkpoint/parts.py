@@ -1,4 +1,4 @@
-"""Decides which pieces of its shards a rank writes, and into which files. It needs no word from another rank."""
+"""Decides which pieces of its shards a rank writes, and into which files, without any communication."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -37,12 +37,12 @@ Part = dict[str, Piece]
 
 
 def shards_of(backend: Backend) -> dict[str, Shard]:
-    """This rank's shard of each tensor of a checkpoint, by the tensor's name there."""
+    """Returns this rank's shard of each tensor that is saved, by the tensor's name in the checkpoint."""
     return {f"{key}/{name}": backend.shard(name, key) for name, key in backend.state()}
 
 
 def _own_pieces(shards: Mapping[str, Shard]) -> Iterator[tuple[str, Piece]]:
-    """Ranks that hold the same shards lay them end to end, and each takes an equal stretch of the bytes."""
+    """Yields the pieces that this rank writes. Ranks with replicas of a shard each write an equal share of it."""
     by_replica: dict[tuple[int, int], Part] = {}
     for name, shard in shards.items():
         by_replica.setdefault((shard.replica, shard.replicas), {})[name] = Piece(shard, shard.elements)
@@ -69,7 +69,7 @@ def _filled(pieces: Iterator[tuple[str, Piece]]) -> list[Part]:
 
 
 def own_parts(shards: Mapping[str, Shard]) -> list[Part]:
-    """This rank's files. Weights get files of their own, so that an export need not verify the optimizer state."""
+    """Plans this rank's files. Weights get files of their own, so an export need not verify the optimizer state."""
     weights = {name: shard for name, shard in shards.items() if name.startswith(WEIGHTS)}
     others = {name: shard for name, shard in shards.items() if name not in weights}
     return _filled(_own_pieces(weights)) + _filled(_own_pieces(others))

@@ -1,4 +1,4 @@
-"""Naming, deleting and moving checkpoints. Files that the user has put among theirs stay where they are."""
+"""Publishes, deletes and moves checkpoints. Files that the user has put into a checkpoint's folder stay there."""
 
 import shutil
 import time
@@ -29,7 +29,7 @@ def recorded_files(folder: Path, state: CheckpointState) -> dict[str, Written]:
 
 
 def publish_checkpoint(draft: Path, folder: Path, notify: Notify = print_note) -> None:
-    """Gives a complete draft its name. If the user keeps files under that name, the checkpoint joins them."""
+    """Renames a complete draft to `folder`. If that folder exists, the files are moved in beside the user's."""
     sync(draft)
     if folder.is_dir() and not folder.is_symlink():
         files = recorded_files(draft, read_state(draft))
@@ -43,10 +43,7 @@ def publish_checkpoint(draft: Path, folder: Path, notify: Notify = print_note) -
 
 
 def move_aside(folders: list[Path], reason: str) -> Path:
-    """Moves checkpoints to a new folder beside them, where no resume looks, and returns that folder.
-
-    `reason` is `superseded` or `damaged`.
-    """
+    """Moves checkpoints to a new `superseded-*` or `damaged-*` folder, where no resume looks, and returns it."""
     name = time.strftime(f"{reason}-%Y%m%d-%H%M%S")
     aside = ownership.unused_folder(folders[0].parent, name, (folder.name for folder in folders))
     aside.mkdir(exist_ok=True)
@@ -60,7 +57,7 @@ def move_aside(folders: list[Path], reason: str) -> Path:
 
 
 def remove(folder: Path, notify: Notify = print_note) -> None:
-    """Deletes a checkpoint's files, as far as they are unchanged. Whatever else would pass for one is set aside."""
+    """Deletes a checkpoint's unchanged files. Any other file with the name of a checkpoint's file moves to `kept/`."""
     if folder.is_symlink():  # The files behind it are another run's, or the user's own copy.
         ownership.set_aside(folder.parent, [folder.name], notify)
         return

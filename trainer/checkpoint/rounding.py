@@ -24,7 +24,7 @@ _MEASURED = 2**18
 def stochastic(exact: Tensor, dtype: torch.dtype, seed: int, start: int = 0) -> Tensor:
     """Rounds flat fp32 values to a 16-bit dtype. A value that the dtype can hold stays as it is.
 
-    They are a weight's elements from `start` on. Each element has its own noise, however the weight is split.
+    `exact` holds a weight's elements from `start` on. The noise goes by position, however the weight is split.
     """
     dropped = (1 << _DROPPED_BITS[dtype]) - 1
     draws, skipped = divmod(start, 4)  # A draw has 4 times 16 bits.
@@ -59,7 +59,7 @@ class Rounding:
         return stochastic(exact, self.dtype, seed_for(self._seed, name), start)
 
     def as_exported(self, name: str, saved: FullTensor) -> FullTensor:
-        """A checkpoint's weight with the values that its export has, in fp32."""
+        """Returns a checkpoint's weight in fp32, but rounded as the export rounds it."""
         return saved._replace(
             read=lambda part: self._part(name, saved.read(part).float(), part.start).float()
         )
@@ -84,9 +84,9 @@ class Rounding:
         self._sums[name] = (float(sums[0].sum()), float(sums[1].sum()), float(sums[2].sum()))
 
     def kept(self) -> tuple[float, float]:
-        """The share of the update that the rounded weights hold, and the standard deviation that chance gives it.
+        """Returns the share of the update that survived rounding, and the standard deviation of that share.
 
-        The share is the projection of their change from the base onto the exact change. Without one it is 1.
+        The share is the projection of the rounded change onto the exact change. It is 1 if no weight changed.
         """
         squares, products, variance = (sum(sums[at] for sums in self._sums.values()) for at in range(3))
         return (products / squares, math.sqrt(variance) / squares) if squares > 0 else (1.0, 0.0)

@@ -42,7 +42,7 @@ _FINDINGS = {
 
 @dataclass(frozen=True)
 class RunIdentity:
-    """Identifies a run. A part that is empty is not compared: it was not asked for, or not stored."""
+    """Identifies a run. An empty field is not compared: either the caller does not need it, or it was not stored."""
 
     job: Mapping[str, Any] = field(default_factory=dict)
     """The job's values. `config.identity` says which of them count."""
@@ -65,7 +65,7 @@ class RunIdentity:
 
     @classmethod
     def stored_in(cls, source: CheckpointState | Record) -> RunIdentity:
-        """The identity in a checkpoint's state or in an export's record, which has no job."""
+        """Reads the identity from a checkpoint's state, or from an export's record, which does not hold the job."""
         identity = cls(**{name: getattr(source, name) for name in _STORED_FIELDS})
         if isinstance(source, Record):
             return identity
@@ -74,7 +74,7 @@ class RunIdentity:
 
     @classmethod
     def of_run(cls, run: RunFolder) -> RunIdentity:
-        """The identity that a run has stored: in its newest checkpoint or, if it has none, with `final/`."""
+        """Reads a run's identity from its newest checkpoint or, if it has none, from the record in `final/`."""
         return cls.stored_in(newest_state(run) or read_record(run.final / RECORD_FILE) or Record())
 
     def as_fields(self) -> dict[str, Any]:
@@ -82,7 +82,7 @@ class RunIdentity:
         return {name: getattr(self, name) for name in _STORED_FIELDS}
 
     def differences(self, stored: RunIdentity) -> dict[str, str]:
-        """Says what differs from the stored identity, by the name of each part that does."""
+        """Describes each difference from the stored identity, by the name of the field that differs."""
         found = {}
         if self.job and stored.job:
             then = job_as_begun(Job.model_validate(dict(stored.job)), stored.job)
@@ -110,10 +110,7 @@ class RunIdentity:
             raise UserError(f"{finding} {'Undo that' if part == 'job' else 'Restore that'} {purpose}.")
 
     def corrections_for(self, task: str, data: PreparedData) -> list[Correction]:
-        """The later corrections that may explain why `data` has other examples than this stored identity.
-
-        There are none if the examples are the same, or if the sources are known to have changed.
-        """
+        """Lists the later fixes to the readers that may explain why unchanged sources now give different examples."""
         sources_changed = self.sources_checksum not in ("", data.sources_checksum)
         if sources_changed or self.data_fingerprint == data.fingerprint:
             return []
@@ -132,7 +129,7 @@ def check_resume(
 ) -> None:
     """Raises `UserError` unless the run with this identity may go on from the checkpoint."""
     stored = RunIdentity.stored_in(state)
-    # The examples show more exactly than its files whether the tokenizer has changed in a way that matters.
+    # The tokenizer's files are not compared, since the examples' fingerprint shows any change that matters.
     identity = replace(identity, tokenizer={})
     if corrections := stored.corrections_for(identity.job["task"], data):
         if not identity.job["checkpoint"]["accept_corrections"]:

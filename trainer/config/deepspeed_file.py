@@ -60,10 +60,7 @@ def _value(config: Config, key: str) -> Any:
 
 
 def decided_by(config: Config, origin: str) -> dict[str, tuple[str, str]]:
-    """Map each `execution` key that the config decides to its value and to the setting that implies it.
-
-    The setting is quoted in error messages, as is `origin`, which names the config.
-    """
+    """Maps each `execution` key that the config decides to its value, and to the setting that errors should quote."""
     stage = _value(config, "zero_optimization.stage")
     if stage not in (1, 2, 3):
         raise UserError(
@@ -85,10 +82,7 @@ def decided_by(config: Config, origin: str) -> dict[str, tuple[str, str]]:
 
 
 def pinned(job: Job, decided: Mapping[str, tuple[Any, str]], origin: str) -> Job:
-    """Return the job with the `execution` keys in `decided` set.
-
-    Raises `UserError`, naming both settings, if the job already sets one of them to another value.
-    """
+    """Sets the job's `execution` keys in `decided`. Raises `UserError` if the job has another value for one of them."""
     for key, (value, words) in decided.items():
         if (asked := getattr(job.execution, key)) not in ("auto", value):
             raise UserError(
@@ -98,10 +92,7 @@ def pinned(job: Job, decided: Mapping[str, tuple[Any, str]], origin: str) -> Job
 
 
 def check_agreement(config: Config, job: Job, origin: str) -> None:
-    """Raise `UserError` if the config contradicts the job's hyperparameters or has an unsupported setting.
-
-    The job decides what is learned, so the config may only repeat its values or leave them "auto".
-    """
+    """Raises `UserError` if the config contradicts the job's hyperparameters, or has an unsupported setting."""
     for key, (harmless, effect) in _UNSUPPORTED.items():
         if (value := _value(config, key)) not in (None, *harmless):
             raise UserError(f"{origin} has {key}: {value}, which {effect}. Remove it.")

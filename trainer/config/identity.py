@@ -46,7 +46,7 @@ def job_fingerprint(job: Job) -> str:
     defaults |= {f"objective.{key}": value for key, value in job.objective.traits.options.items()}
     keys = {key: value for key, value in learning_keys(job).items() if value != defaults.get(key)}
     keys |= {"task": job.task, "lora": job.lora is not None}
-    # A run that is refused for an unread field goes on in its folder with this key.
+    # Adding this key after an error about an unread field must not move the run to another folder.
     keys.pop("data.ignore", None)
     for split in ("train", "eval", "test"):
         keys[f"data.{split}"] = [

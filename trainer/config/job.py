@@ -367,8 +367,9 @@ class Job(Section):
             )
         for pattern in self.model.freeze:
             check_pattern("model.freeze", pattern.removeprefix("!"))
-        for pattern in listed(self.lora.targets) if self.lora else ():
-            check_pattern("lora.targets", pattern)
+        if self.lora:
+            for pattern in listed(self.lora.targets):
+                check_pattern("lora.targets", pattern)
 
     def _check_objective(self) -> None:
         name, traits = self.objective.checked().name, self.objective.traits

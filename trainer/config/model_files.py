@@ -18,7 +18,7 @@ from shardrun.trainer.util.file_names import STARTING_MODEL, TRAINING_CONFIG
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MERGED_BASE = "merged_base"
-"""The folder in `starting_model/` with its adapter's base, if `lora.fresh` made that in an earlier run."""
+"""The subfolder of `starting_model/` that holds the adapter's base, if an earlier run merged it for `lora.fresh`."""
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
 _BESIDE_THE_TOKENIZER = (
@@ -49,7 +49,7 @@ class ModelFiles:
     overrides: dict[str, Any] = field(default_factory=dict)
     """The `model.config` that the adapter was trained with."""
     begun: bool = False
-    """Whether a run has already trained from these files. It goes on as it began, where a new run is refused."""
+    """Whether a run has already trained from these files. Such a run may resume even if a new one would be refused."""
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -57,7 +57,7 @@ class ModelFiles:
         return adapter if adapter and (adapter / "tokenizer_config.json").exists() else self.folder
 
     def with_overrides(self, own: dict[str, Any]) -> dict[str, Any]:
-        """All overrides of the model's config: the adapter's, and the job's `own` on top."""
+        """Returns all overrides of the model's config: the adapter's, with the job's `own` applied on top."""
         values = self.overrides | own
         for key in self.overrides.keys() & own.keys():
             are_dicts = isinstance(own[key], dict) and isinstance(self.overrides[key], dict)
@@ -66,7 +66,7 @@ class ModelFiles:
         return values
 
     def unmerged(self) -> "ModelFiles":
-        """The files with the adapter that `lora.fresh` would merge taken as an adapter."""
+        """Returns the files as if `lora.fresh` were off, so that the adapter in `to_merge` is the `adapter`."""
         return replace(self, adapter=self.adapter or self.to_merge, to_merge=None)
 
     def adapter_config(self) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def tokenizer_files(folder: Path) -> list[Path]:
 
 
 def text_files(folder: Path) -> list[Path]:
-    """All the files in a model's folder that say how text becomes tokens: the tokenizer's, and its templates."""
+    """Returns the files in a model's folder that decide how text is tokenized: the tokenizer and the chat templates."""
     others = (path for pattern in _BESIDE_THE_TOKENIZER for path in folder.glob(pattern) if path.is_file())
     return sorted({*tokenizer_files(folder), *others})
 
@@ -100,7 +100,7 @@ def class_names(id2label: Mapping[str, str]) -> list[str]:
 
 
 def trained_with(folder: Path) -> dict[str, Any]:
-    """The `model` section of the job that made the export in this folder. Empty if shardrun did not make it."""
+    """Returns the `model` section of the job that made the export in `folder`, or {} if shardrun did not make it."""
     file = folder / TRAINING_CONFIG
     section = _read_object(file).get("model") if file.is_file() else None
     return section if isinstance(section, dict) else {}
@@ -190,20 +190,20 @@ def _snapshot(name: str, commit: str | None, patterns: list[str]) -> None:
 
 
 def is_held_by_a_run(base: str) -> bool:
-    """Whether an adapter's base is a model that `lora.fresh` merged, and that so exists only in a run folder."""
+    """Whether an adapter's base is a model that `lora.fresh` merged, which exists only inside a run folder."""
     start = Path(base).as_posix().removesuffix(f"/{MERGED_BASE}")
     return Path(base).is_absolute() and start.endswith(f"/{STARTING_MODEL}")
 
 
 def held_base(run: Path) -> Path | None:
-    """The merged model that this run folder holds beneath its adapter, if any."""
+    """Returns the merged base model that a run folder holds for its adapter, or None."""
     start = run / STARTING_MODEL
     folder = start / MERGED_BASE if (start / ADAPTER_CONFIG).exists() else start
     return folder if (folder / "config.json").is_file() else None
 
 
 def _recorded_base(folder: Path, adapter: dict[str, Any]) -> str | None:
-    """The base that an adapter names. One that is in the adapter's own run folder has moved with it."""
+    """Returns the base that an adapter names. A base inside the adapter's run folder is found even if the run moved."""
     base = adapter.get("base_model_name_or_path")
     if base and is_held_by_a_run(base) and folder.name in ("final", STARTING_MODEL):
         return str(held_base(folder.parent) or base)
@@ -253,7 +253,6 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def has_weights(folder: Path) -> bool:
-    """Return whether the folder holds the model's weights, with every shard that their index lists."""
     return bool(weight_files(folder))
 
 

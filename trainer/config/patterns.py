@@ -1,7 +1,7 @@
 """How `lora.targets` and `model.freeze` name the parts of a model.
 
 A path is dotted, such as `model.layers.3.mlp.up_proj`. A plain name (`up_proj`) or a glob (`layers.[0-3].*`) matches
-the end of a path. A regular expression, told by its special characters, must match the whole path, as in PEFT.
+the end of a path. A pattern with regex syntax is a regular expression, and must match the whole path, as in PEFT.
 """
 
 import re

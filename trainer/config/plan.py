@@ -58,7 +58,7 @@ class Memory(_Frozen):
     host: int = 0
     host_capacity: int = 0
     save_copy: int = 0
-    """The part of `host` from which background saves are written."""
+    """The part of `host` that holds the copy from which a background save is written."""
 
 
 class Links(_Frozen):
@@ -84,8 +84,7 @@ class Plan(Layout):
     fused_kernels: list[str] = []
     """The fused kernels that will be tried or, once a run has checked them, those that it uses."""
     failed_checks: dict[str, str] = {}
-    """What the check at the run's start turned off, and why: a fused kernel, `flash_attention`, `state`, `packing` or
-    `chunked_loss`."""
+    """Why each failed check turned something off: a kernel, `flash_attention`, `state`, `packing` or `chunked_loss`."""
     gradient_checkpointing: bool
     checkpointed_layers: int
     """How many layers, counted from the first, use activation checkpointing."""
@@ -108,9 +107,9 @@ class Plan(Layout):
     deepspeed_config: str | None = None
     hang_timeout: str = "10m"
     fast_path: bool | None = None
-    """Whether the model's layers run without padding. It follows from the config, and a run then checks it."""
+    """Whether the model runs on packed rows, without padding. The planner infers it, and the run then checks it."""
     state_kernels: bool = False
-    """Whether a hybrid's recurrent layers run on the packed row itself, through their GPU kernels."""
+    """Whether a hybrid model's recurrent layers use GPU kernels that can run on a packed row."""
     adapted: dict[str, int] = {}
     """The rank of the adapters on each kind of weight, by its name within a layer."""
     background_saves: bool = False
@@ -131,9 +130,9 @@ class Plan(Layout):
     rough_step_seconds: float | None = None
     rough_seconds: float | None = None
     tokens_per_second: float | None = None
-    """The examples' tokens, over all ranks. As rough as `rough_step_seconds`."""
+    """The estimated throughput of all ranks together, in tokens of the examples."""
     gpu_hours: float | None = None
-    """For the whole run. None without GPUs, or while the number of steps is unknown."""
+    """The estimate for the whole run. None without GPUs, or while the number of steps is unknown."""
     links: Links | None = None
     reasons: dict[str, str] = {}
     """A sentence for each choice that says why it was made, by key."""

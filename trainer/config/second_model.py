@@ -10,7 +10,7 @@ from shardrun.trainer.util.errors import UserError
 
 
 def second_model_settings(job: Job) -> Model:
-    """Return the job's teacher or other reference, which it must have, as a `model` section."""
+    """Returns the job's teacher or reference model as a `model` section. The job must name one."""
     assert job.objective.second_model
     named = job.objective.second_model[1]
     # A reference is compared with the model token by token, so by default it is rounded in the same way.
@@ -25,7 +25,7 @@ def second_model_settings(job: Job) -> Model:
 
 @contextmanager
 def errors_of(role: str) -> Iterator[None]:
-    """Make the errors about a model name the `objective` key of this role, and not those of the job's own model."""
+    """Rewrites errors about `model.name` and `model.revision` to name the keys of `objective.<role>` instead."""
     try:
         yield
     except UserError as error:
@@ -34,7 +34,7 @@ def errors_of(role: str) -> Iterator[None]:
 
 
 def with_second_model_pinned(job: Job, begun: Job | None) -> Job:
-    """Return the job with its second model's revision as a commit: that of `begun`, the job that it resumes, if any."""
+    """Pins the teacher's or reference's revision to a commit. A resume keeps the commit of the stored job `begun`."""
     if not (named := job.objective.second_model):
         return job
     role, settings = named[0], second_model_settings(job)

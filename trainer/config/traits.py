@@ -30,11 +30,11 @@ class TaskTraits:
     tags_words: bool = False
     """Whether it has a label for each word of a text."""
     problems: Mapping[str, str] = field(default_factory=dict)
-    """For a task that labels whole rows: the file that stands in for `module`, by `data.problem`."""
+    """For a task that labels whole rows: the module to use in place of `module`, for each value of `data.problem`."""
     objective: str = "sft"
     """The objective of a job that names none."""
     has_own_head: bool = False
-    """Whether it puts a head of a fixed size in place of a language model's. An adapter is saved with its config."""
+    """Whether a head of a fixed size replaces the LM head. An adapter is then exported with the model's config."""
 
     @property
     def defaults_to_lora(self) -> bool:
@@ -70,8 +70,7 @@ class ObjectiveTraits:
     options: Mapping[str, Any] = field(default_factory=dict)
     """The keys of the job's `objective` that it takes, each with its default or None."""
     rows: Literal["supervised", "ranked", "unpaired", "any"] = "supervised"
-    """What a row holds: replies to imitate, a prompt's replies from best to worst, one reply that is marked good
-    or bad, or whichever of these the file has."""
+    """What a row holds: replies to imitate, ranked replies, one reply marked good or bad, or any of these."""
     learning_rates: tuple[float, float] = (2e-4, 2e-5)
     """The default learning rate with LoRA, and without."""
     dropout: bool = True
@@ -81,7 +80,7 @@ class ObjectiveTraits:
     uses_reference: bool = False
     """Whether it always needs a reference model's log-probabilities."""
     further_passes: int = 0
-    """Forward passes for each step, over as many tokens as it has, besides those of training and the reference."""
+    """The number of extra forward passes over a step's tokens, besides those of training and of the reference."""
     least_batch_size: int = 1
 
 

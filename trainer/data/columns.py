@@ -38,12 +38,12 @@ def given_columns(job: Job, source: Source) -> dict[str, tuple[str, ...]]:
 
 
 def position_of(name: str) -> int | None:
-    """The number in a name such as `2`, which picks a column by position unless one has that name."""
+    """Returns the column number in a name such as `2`, or None. A column that is really named `2` takes precedence."""
     return int(name) if re.fullmatch("[0-9]{1,3}", name) else None
 
 
 def source_reading(job: Job, source: Source, known_columns: frozenset[str], plain_text: PlainText) -> Reading:
-    """The options for the readers of a source's files, for a task that looks for the `known_columns`."""
+    """Returns the readers' options for a source, given the `known_columns` that the task looks for."""
     given = [name.removeprefix("-") for names in given_columns(job, source).values() for name in names]
     header = job.data.header if source.header is None else source.header
     return Reading(
@@ -86,7 +86,7 @@ class Columns:
         return self.names[position - 1] if position and position <= len(self.names) else name
 
     def without(self, *roles: str) -> "Columns":
-        """The same columns, as if the job named none for these roles."""
+        """Returns the same columns, as if the job named none for these roles."""
         given = {role: names for role, names in self.given.items() if role not in roles}
         return Columns(self.rows, given)
 
@@ -99,7 +99,7 @@ class Columns:
             )
 
     def find(self, role: str, names: Sequence[str], taken: Sequence[str] = ()) -> tuple[str, ...]:
-        """The columns that the job gives the role, or else the first of `names` that is present and free, or ()."""
+        """Returns the columns that the job gives the role, or else the first of `names` that is present and free."""
         for name in self.given.get(role, ()):
             if name not in self.names:
                 nearest = difflib.get_close_matches(name, self.names, n=1)

@@ -30,7 +30,7 @@ class Example:
 
 
 class Extras(NamedTuple):
-    """What `Objective.prepare` has worked out for a group's loss. The defaults suit a group that skips `prepare`."""
+    """The values that `Objective.prepare` computes for a group's loss. The defaults are for a group that skips it."""
 
     reference: Sequence[float] = ()
     """The reference model's summed log-probability of each example."""
@@ -52,7 +52,7 @@ class Group:
     """Its index among the groups of its split."""
     extras: Extras = field(default_factory=Extras)
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """What the loss needs of its row besides the tokens, as its first example's `Encoded.columns` gave it."""
+    """The values from the row that the loss needs besides the tokens: the first example's `Encoded.columns`."""
 
 
 class Split(Protocol):
@@ -76,7 +76,7 @@ class Split(Protocol):
 
     @property
     def group_starts(self) -> np.ndarray:
-        """The index of each group's first example, and last the number of examples: (groups + 1,)."""
+        """The index of each group's first example, followed by the number of examples: (groups + 1,)."""
 
     @property
     def source_names(self) -> Sequence[str]: ...
@@ -89,16 +89,13 @@ class Split(Protocol):
     def __getitem__(self, index: int) -> Example: ...
 
     def class_counts(self, classes: int) -> np.ndarray:
-        """Where labels are the ids of so many classes: how often each occurs, as (classes,)."""
+        """Counts how often each class id occurs among the labels: (classes,)."""
 
     def origin(self, index: int) -> str:
         """The file and row that an example came from, for messages."""
 
     def details(self, index: int) -> dict[str, Any]:
-        """What scoring needs besides the tokens: references, offsets, the row's other columns.
-
-        Under `columns`, in the training split too, is what the loss needs.
-        """
+        """Returns what scoring needs, such as references, and under `columns` what the loss needs, in any split."""
 
 
 def read_group(split: Split, index: int) -> Group:
@@ -135,13 +132,13 @@ class DataFacts:
     label_share: float
     """The fraction of tokens that have a label."""
     shared_prefix: float = 0.0
-    """The mean number of an example's tokens that sharing prefixes saves computing."""
+    """The mean number of tokens per example that prefix sharing avoids computing."""
     longest_target: int = 0
     """The longest decoder target of an encoder-decoder task, or else 0."""
     longest_prefix: int = 0
     """The longest shared prefix in the first steps."""
     longest_sequence: int = 0
-    """The longest single example, which is shorter than `longest` where groups hold several. 0 means the same."""
+    """The length of the longest single example, where `longest` is that of a whole group. 0 means they are equal."""
 
 
 @dataclass(frozen=True)

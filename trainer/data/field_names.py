@@ -1,4 +1,8 @@
-"""What a field's name shows beyond doubt: that it only describes a text, picks a side, or flags one split."""
+"""Tells from a field's name alone whether it is bookkeeping, picks a side of a pair, or flags a split.
+
+A field is refused for its shape (see `field_shapes`). A name that shows an id, time, size, language or source clears
+it.
+"""
 
 import re
 from functools import lru_cache
@@ -37,13 +41,13 @@ def _last_words(path: str) -> list[str]:
 
 
 def is_merit(path: str) -> bool:
-    """Whether a field, or one that it lies in, is named as a score of which more is better."""
+    """Whether any part of a path is named like a score for which higher is better."""
     return bool(_MERIT.search(path))
 
 
 @lru_cache(4 * MOST_FIELDS)
 def is_measure(path: str) -> bool:
-    """Whether a field is a size, a time, a language or the like, such as `num_tokens`, and so judges nothing."""
+    """Whether a field is a size, a time, a language or the like, such as `num_tokens`, and so cannot rate a reply."""
     words = set(_last_words(path))
     is_measured = bool(words & _MEASURES) and words <= _MEASURES | _QUALIFIERS
     return (is_measured and not is_merit(path)) or path in _TOKENIZER_OUTPUTS
@@ -51,7 +55,7 @@ def is_measure(path: str) -> bool:
 
 @lru_cache(4 * MOST_FIELDS)
 def is_count(path: str) -> bool:
-    """Whether a field counts something, as `num_images` does, so that its 0 or 1 is no flag and no index."""
+    """Whether a field counts something, as `num_images` does, so that its 0 or 1 is neither a flag nor an index."""
     return not _COUNTS.isdisjoint(_last_words(path)[:1]) or _last_words(path)[-1:] == ["count"]
 
 
@@ -64,19 +68,19 @@ def picks_side(path: str) -> bool:
 
 @lru_cache(4 * MOST_FIELDS)
 def is_bookkeeping(path: str) -> bool:
-    """Whether a field is an id, a time, a size or the like. What lies under `metadata` may matter."""
+    """Whether a field is an id, a time, a size or the like. Being nested under `metadata` does not make it so."""
     return is_measure(path) or any(is_harmless(key) for key in path.split(".") if not key.startswith("meta"))
 
 
 @lru_cache(4 * MOST_FIELDS)
 def flagged_split(path: str) -> str | None:
-    """The kind of split whose rows a flag such as `is_test` marks, or None if the name is no such flag's."""
+    """Returns the kind of split that a flag such as `is_test` marks, or None if the field is not such a flag."""
     name = "".join(word for word in _last_words(path) if word not in _BEFORE_SPLIT)
     return split_kind(name) or split_kind(name.removeprefix("is"))
 
 
 def split_by_flag(path: str, flag: bool) -> str:
-    """The kind of split that a row is in, by a flag for which `flagged_split` gives one."""
+    """Returns the kind of split that a row is in, given the value of a flag that `flagged_split` recognizes."""
     marked = flagged_split(path) or "test"
     if flag:
         return marked

@@ -34,7 +34,7 @@ _TOOL_COLUMNS = ("tools", "functions")
 
 
 def as_number(value: Any) -> float | None:
-    """A number or a flag as a number, however a file spells it, with 1 for yes and 0 for no. None for all else."""
+    """Reads a number or a yes/no flag, however a file spells it, with 1 for yes and 0 for no. Otherwise None."""
     if isinstance(value, str) and (len(value) > _LONGEST_NUMBER or MAYBE_THOUSANDS.fullmatch(value.strip())):
         return None
     if isinstance(value, str) and (grade := _OUT_OF.fullmatch(value.strip())):
@@ -47,7 +47,7 @@ def as_number(value: Any) -> float | None:
 
 
 def as_flag(value: Any) -> bool | None:
-    """A yes or a no, which may also be written as 1, and as 0 or -1. None for all else."""
+    """Reads a yes or a no, which may also be written as 1, and as 0 or -1. Returns None for any other value."""
     number = as_number(value)
     return number == 1 if number in (1, 0, -1) else None
 
@@ -67,7 +67,7 @@ def _joined(path: str, key: Any) -> str:
 
 
 def members(value: Any, path: str) -> Iterator[Field]:
-    """The filled values in a cell that are no objects. A list is one value."""
+    """Yields the non-empty values in a cell with their paths. It descends into objects, but not into lists."""
     if isinstance(value, dict):
         for key, inner in value.items():
             yield from members(inner, _joined(path, key))
@@ -76,7 +76,7 @@ def members(value: Any, path: str) -> Iterator[Field]:
 
 
 def leaves(value: Any, path: str) -> Iterator[Field]:
-    """The filled values in a cell that are neither objects nor lists."""
+    """Yields the non-empty scalar values in a cell with their paths. It descends into both objects and lists."""
     for inner_path, inner in members(value, path):
         if isinstance(inner, list):
             for item in inner:
@@ -91,7 +91,7 @@ def is_within(path: str, names: Collection[str]) -> bool:
 
 
 def member_holding(row: Mapping[str, Any], path: str) -> Field | None:
-    """The value at that path or, if the path leads into a list, that list with its own path."""
+    """Returns the field at `path` or, if the path leads into a list, that whole list. None if there is neither."""
     for name, value in row.items():
         if is_within(path, [name]):
             for found in members(parsed(value), name):
@@ -101,13 +101,12 @@ def member_holding(row: Mapping[str, Any], path: str) -> Field | None:
 
 
 def value_at(row: Mapping[str, Any], path: str) -> Any:
-    """The one value at a path, or None."""
     found = member_holding(row, path)
     return found[1] if found and found[0] == path else None
 
 
 def item_values(row: Mapping[str, Any], path: str) -> list[list[Any]] | None:
-    """Where a path names a list or leads into one: the values at that path in each of the list's items."""
+    """If `path` names a list or leads into one, returns the values at that path for each item. Otherwise None."""
     list_path, items = member_holding(row, path) or ("", None)
     if not isinstance(items, list):
         return None
@@ -136,7 +135,7 @@ def _without(value: Any, path: str, names: Collection[str], dropped: set[str]) -
 
 
 def without_fields(row: dict[str, Any], names: Collection[str]) -> tuple[dict[str, Any], set[str]]:
-    """The row without the named fields, and those of the names that it had.
+    """Returns the row without the named fields, and the names that were found in it.
 
     A key of a message or of a reply may be named without its column, unless a column has the same name.
     """

@@ -1,4 +1,9 @@
-"""The shapes in which an unread field of one row may bear on what a reader assumes of that row."""
+"""Finds the shapes by which an unread field may contradict how a row is read, such as one number for each reply.
+
+`unread_fields` weighs these sightings over the whole file. It does not refuse a field beside scores that are read, a
+flag beside a pair whose row also keeps its `generations`, or a list of short texts that has 8 or more distinct entries
+in the file or the wrong length in over a tenth of the rows.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +28,7 @@ from shardrun.trainer.data.reply_columns import numbers_by_ending, numbers_by_wo
 
 _LONGEST_TAG = 24
 _LONGEST_VERDICT = 40
-# No score or weight is as large as the seconds since 1970.
+# A number this large is a Unix time, and not a score or a weight.
 _LEAST_TIME = 10**9
 _MOST_SPLITS = 3
 _NUMBERED_SPLITS = re.compile(r"(^|[._])(split|partition)")
@@ -36,7 +41,7 @@ _OTHER_LETTERS = tuple("ABCDEMabcdem")
 
 
 class Shape(Enum):
-    """The ways in which a field can bear on a reading, the most telling first. Each value is said of the field."""
+    """The shapes that a field can have, the strongest evidence first. Each value is its phrase in a message."""
 
     SPLITS = "holds the names of splits"
     NUMBERED_SPLITS = "may hold the numbers of splits"
@@ -56,20 +61,20 @@ class Shape(Enum):
 
 
 class Sighting(NamedTuple):
-    """One row's part in whether a field has a shape."""
+    """One row's evidence on whether a field has a shape."""
 
     shape: Shape
     paths: tuple[str, ...]
     values: Sequence[Any] = ()
-    """What it holds in that shape. Empty if it does not have the shape in this row."""
+    """The field's values in this row. Empty if it does not have the shape here."""
     rules_out: bool = False
-    """Whether it holds what no field of that shape could."""
+    """Whether the field holds a value that is impossible for that shape."""
     needs_flags: bool = False
-    """Whether it matters only if it holds nothing but flags in the whole file."""
+    """Whether the sighting counts only if the field holds nothing but flags in the whole file."""
 
 
 def _number_sightings(shape: Shape, items: Iterable[Iterable[Field]]) -> Iterator[Sighting]:
-    """For each path at which any item has a number or a flag: those of all the items, with None where one lacks it."""
+    """Yields a sighting for each path where any item has a number or a flag. An item that lacks it contributes None."""
     found: list[dict[str, list[float | None]]] = []
     for item in items:
         found.append({})
@@ -91,7 +96,7 @@ def _whole(value: Any) -> int | None:
 
 
 def _text_sightings(path: str, entries: Sequence[Any], assumption: Assumption) -> Iterator[Sighting]:
-    """The shape of a list without numbers, whose entries may judge the items that they stand for."""
+    """Yields the sightings of a list of texts, each of which may rate the reply or turn at its position."""
     are_short = len(entries) > 1 and all(
         isinstance(each, str) and len(each) <= _LONGEST_TAG for each in entries
     )
@@ -112,7 +117,7 @@ def _is_permutation(items: Sequence[Any]) -> bool:
 
 
 def _turn_number(item: dict[str, Any]) -> Any:
-    """The turn that a note such as `{"turn": 1, "bad": true}` is on. Any other object is returned as it is."""
+    """Returns the turn's number from an annotation such as `{"turn": 1, "bad": true}`, or else the object itself."""
     numbers = [value for path, value in leaves(item, "") if _TURN_KEY.fullmatch(path)]
     has_scores = sum(as_number(value) is not None for _, value in leaves(item, "")) > 1
     return numbers[0] if numbers and has_scores else item
@@ -147,7 +152,7 @@ def _list_sightings(path: str, items: list[Any], assumption: Assumption) -> Iter
 
 
 def _reply_index(path: str, value: Any, assumption: Assumption) -> Sighting:
-    """Whether a value picks one of several rival replies, by its number or by something that it is called."""
+    """Checks whether a value picks one of several rival replies, by its number or by one of its names."""
     if (named := assumption.named(value)) is not None:
         return Sighting(Shape.INDEX, (path,), [named])
     if as_number(value) is None or is_measure(path) or is_count(path):
@@ -159,7 +164,7 @@ def _reply_index(path: str, value: Any, assumption: Assumption) -> Sighting:
 
 
 def _turn_index(path: str, value: Any, assumption: Assumption) -> Sighting:
-    """Whether a value is the number of a turn. Each is kept with whether that turn is a reply."""
+    """Checks whether a value is the number of a turn, and records whether that turn is a reply."""
     index = int(value) if isinstance(value, int | str) and re.fullmatch("[0-9]{1,9}", str(value)) else None
     if index is None or index > assumption.size:
         return Sighting(Shape.INDEX, (path,), rules_out=True)
@@ -170,7 +175,7 @@ def _turn_index(path: str, value: Any, assumption: Assumption) -> Sighting:
 
 
 def _leaning(path: str, value: Any, assumption: Assumption) -> Sighting:
-    """Whether a value may favour a reply without being its name: a margin, or a verdict such as `B is better`."""
+    """Checks whether a value may favour a reply without naming it, as a margin or the text `B is better` does."""
     if (number := as_number(value)) is not None:
         # Beside a list, which is often sorted, only the sign of a margin counts. Columns seldom are sorted.
         is_margin = assumption.size == 2 and number
@@ -196,7 +201,7 @@ def _tag_sightings(assumption: Assumption) -> Iterator[Sighting]:
 
 
 def _order_sightings(scalars: Sequence[Field], assumption: Assumption) -> Iterator[Sighting]:
-    """The shapes of single values beside rival replies."""
+    """Yields the sightings of the scalar fields in a row that has rival replies."""
 
     def place_of(word: str) -> int | None:
         return (assumption.named(word) or (None,))[0]
@@ -227,7 +232,7 @@ def _tree_sightings(assumption: Assumption) -> Iterator[Sighting]:
 
 
 def _turn_sightings(scalars: Sequence[Field], assumption: Assumption) -> Iterator[Sighting]:
-    """The shapes of single values beside a chat, or beside a prompt and its reply."""
+    """Yields the sightings of the scalar fields in a row that has a chat, or a prompt and its reply."""
     yield from _tree_sightings(assumption)
     for path, value in scalars:
         if is_harmless(path) or is_count(path):
@@ -244,7 +249,7 @@ def _turn_sightings(scalars: Sequence[Field], assumption: Assumption) -> Iterato
 
 
 def _split_sighting(path: str, value: Any, assumption: Assumption | None) -> Sighting | None:
-    # Beside a reply, `is_valid` is likelier to judge it than to hold it out.
+    # Beside a reply, `is_valid` more likely rates the reply than marks the validation split.
     is_verdict = assumption is not None and assumption.about == "turns" and path.endswith("valid")
     if flagged_split(path) and not is_verdict and (flag := as_flag(value)) is not None:
         return Sighting(Shape.SPLITS, (path,), [split_by_flag(path, flag)])
@@ -257,7 +262,7 @@ def _split_sighting(path: str, value: Any, assumption: Assumption | None) -> Sig
 
 
 def row_numbers(unread: Sequence[Field]) -> dict[str, float]:
-    """The numbers that a row has once, other than its ids and times."""
+    """Returns the row's scalar numbers by path, except bookkeeping such as ids and times."""
     numbers = {path: as_number(value) for path, value in unread if not isinstance(value, list)}
     return {
         path: number for path, number in numbers.items() if number is not None and not is_bookkeeping(path)
@@ -265,7 +270,7 @@ def row_numbers(unread: Sequence[Field]) -> dict[str, float]:
 
 
 def pair_sightings(unread: Sequence[Field], rejected: Any) -> Iterator[Sighting]:
-    """Finds what may reverse a pair whose columns name its sides. `rejected` is the cell of the worse side."""
+    """Finds the fields that may reverse a chosen/rejected pair. `rejected` is the cell of the rejected side."""
     found = []
     for path, value in unread:
         if not isinstance(value, list):

@@ -31,17 +31,14 @@ _ADVICE: Mapping[Kind, str] = {
 
 
 def reply_name(value: Any) -> str:
-    """Normalizes something that a reply is called, so that `Model A` and `model_a` are the same."""
+    """Normalizes a name for a reply, so that `Model A` and `model_a` are the same."""
     value = int(value) if isinstance(value, float) and value.is_integer() else value
     return "_".join(str(value).casefold().strip("[]()").split())
 
 
 @dataclass(frozen=True)
 class Assumption:
-    """What a reader takes for granted about the items of one row, since nothing that it reads says otherwise.
-
-    `unread_fields` refuses the file if a field that is not read may say otherwise.
-    """
+    """What a reader assumes about a row's replies, turns or tokens. `unread_fields` looks for fields that disagree."""
 
     about: Literal["order", "turns", "tokens"]
     """`order`: the rival replies stand from best to worst. `turns`: every reply of the chat is one to imitate.
@@ -49,31 +46,31 @@ class Assumption:
     size: int = 0
     """The number of replies, turns or tokens."""
     places: Sequence[int] = ()
-    """The indexes of those that it concerns, such as the turns that are replies."""
+    """The indexes of the items that the assumption is about, such as the turns that are replies."""
     lists: Sequence[Sequence[int]] = ()
-    """The items that a list beside them may have its entries for, such as all the turns, or the replies alone."""
+    """The sets of items that a list in the row may line up with, such as all the turns, or only the replies."""
     item_fields: Sequence[Sequence[Field]] = ()
     """For each of `places`, the unread fields in that item."""
     names: Sequence[Collection[str]] = ()
-    """For each rival reply, the `reply_name` of all that it may be called: its text, column, letter or id."""
+    """For each rival reply, the names by which a field may point at it: its text, column, letter or id."""
     stated: bool = False
-    """Whether the user has spoken: the job names the chosen column, or the row has a verdict that is read."""
+    """Whether the user has confirmed it: the job names the chosen column, or the row has a verdict that is read."""
     weighted: bool = False
-    """Whether the messages say themselves which are trained, so that only a flag or a weight can say otherwise."""
+    """Whether the messages have their own weights, so that only another flag or weight can contradict them."""
     texts: tuple[str, ...] = ()
-    """The row's texts up to its last reply, by which rows that hold rival replies are found."""
+    """The row's texts up to its last reply, which reveal other rows that answer the same prompt."""
     in_columns: bool = False
     """Whether each rival reply has a column, and none is named as the chosen one."""
     describing: Collection[str] = ()
     """The columns that each describe one rival reply, as `model_b` does `response_b`."""
 
     def lined_up(self, entries: Sequence[Any]) -> dict[int, Any] | None:
-        """A list's entries by the index of the item that each is for. None if its length fits no such list."""
+        """Maps each item's index to its entry in a list. Returns None if the list's length matches none of `lists`."""
         places = next((each for each in self.lists if len(each) == len(entries)), None)
         return None if places is None else dict(zip(places, entries, strict=True))
 
     def named(self, value: Any) -> tuple[int] | None:
-        """The index of the one reply that is called so, in a tuple to tell it from a number in the file."""
+        """Returns the index of the only reply with this name, or None. The tuple tells it from a number in the file."""
         name = reply_name(value)
         calls = {name, name.rpartition("_")[2]} if re.fullmatch(r"\w+_[a-z]", name) else {name}
         found = [place for place, names in enumerate(self.names) if not calls.isdisjoint(names)]
@@ -110,7 +107,7 @@ def is_harmless(name: str) -> bool:
 
 
 def column_uses(row: Mapping[str, Any], used: Collection[str]) -> dict[str, bool]:
-    """Whether each filled column is among `used`. An object with used keys, as a `translation` is, counts by key."""
+    """Maps each non-empty column to whether it is `used`. An object such as `translation` is listed key by key."""
     uses: dict[str, bool] = {}
     for name, value in row.items():
         if name not in used and isinstance(value, dict) and any(column_key(str(k)) in used for k in value):
@@ -160,7 +157,7 @@ class FieldCounter:
 
 
 def unused_field_notices(uses: Iterable[FieldUse]) -> list[str]:
-    """One notice for the unused columns and one for the unused message keys, which name each field once."""
+    """Returns one notice for the unused columns and one for the unused message keys, naming each field once."""
     firsts: dict[Kind, dict[str, str]] = {kind: {} for kind in _ADVICE}
     for use in uses:
         if use.status == "unused":

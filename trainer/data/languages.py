@@ -12,7 +12,7 @@ _TAG = re.compile(r"([a-z]{2}_[A-Z]{2}|[a-z]{3}_[A-Z][a-z]{3})|__([a-z]{2,3})__"
 
 
 def language_tags(tokenizer: Any) -> dict[str, int]:
-    """The token of each language, by its code, such as `de_DE`, `deu_Latn` or `de`. Empty for most tokenizers."""
+    """Maps each language code, such as `de_DE`, `deu_Latn` or `de`, to its token id. Most tokenizers have none."""
     if not hasattr(tokenizer, "src_lang"):
         return {}
     tokens = {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}
@@ -42,7 +42,7 @@ def _checked_code(key: str, name: str, tags: dict[str, int]) -> str:
 
 
 def set_languages(tokenizer: Any, data: Data) -> dict[str, int]:
-    """Makes the tokenizer tag the job's languages. Returns the options that start a generation in the target's."""
+    """Sets the tokenizer's languages. Returns the options that make `generate` start in the target language."""
     tags = language_tags(tokenizer)
     if not tags and hasattr(tokenizer, "lang_token_to_id") and not tokenizer.tgt_lang:
         # M2M100's tokenizer cannot encode a target without a tag, and would decode an unlisted one as text.

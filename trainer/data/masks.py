@@ -11,25 +11,22 @@ from shardrun.trainer.data.readers.rows import RowError, SetAside
 
 @dataclass(frozen=True)
 class Mask:
-    """A flag on the row, a list of flags beside its turns or tokens, or a flag on each of its messages.
-
-    In a file that has it, a flag that is missing is false.
-    """
+    """A flag on the row, on each message, or in a list beside the turns or tokens. A missing flag counts as false."""
 
     path: str
     trains: bool = True
     """The value of the flag where text is trained."""
     is_in_file: bool = True
-    """Whether the file's first rows have it. Another of the job's files may be the one that it is for."""
+    """Whether the file's first rows have the field. If not, the mask may be meant for another of the job's files."""
 
     @classmethod
     def named(cls, name: str, first_rows: Sequence[Mapping[str, Any]]) -> Self:
-        """The mask that the job calls `name`, in which a minus reverses it."""
+        """Makes the mask from its name in the job. A leading minus inverts it."""
         mask = cls(name.removeprefix("-"), not name.startswith("-"))
         return replace(mask, is_in_file=any(map(mask.is_in, first_rows)))
 
     def is_in(self, row: Mapping[str, Any]) -> bool:
-        """Whether the row has it anywhere. The key of a message may be named without its column."""
+        """Whether the row has the mask's field anywhere. A message's key may be named without its column."""
         return any(
             path in (self.path, f"{name}.{self.path}")
             for name, value in row.items()
@@ -45,10 +42,7 @@ class Mask:
         return any(flag != self.trains for flag in flags or [False])
 
     def check_row(self, row: Mapping[str, Any], reads_turns: bool) -> None:
-        """Raises `SetAside` if it leaves the whole row out, or `RowError` if it cannot be applied.
-
-        `reads_turns` tells whether the row's format applies it to turns or tokens.
-        """
+        """Raises `SetAside` if the mask excludes the row, or `RowError` if it marks parts without `reads_turns`."""
         value, is_there = value_at(row, self.path), self.is_in(row)
         if self.trains and not self.is_in_file:
             if is_there:
@@ -63,7 +57,7 @@ class Mask:
             raise SetAside(f"{self.path!r} marks the row as not to be trained")
 
     def untrained(self, row: Mapping[str, Any], assumption: Assumption) -> set[int] | None:
-        """The turns or tokens that it leaves out, or None if it is not on them in this row. Raises `RowError`."""
+        """Returns the turns or tokens that the mask excludes, or None if this row has no flag for each of them."""
         by_item: Mapping[int, Sequence[Any]] | None = None
         if (listed := item_values(row, self.path)) is not None:
             if (by_item := assumption.lined_up(listed)) is None:

@@ -13,7 +13,7 @@ _ENDING = re.compile(r"(?<=\D)\d$|(?<=_)[a-z]$|(?<=\.)[^.]+$")
 def numbers_by_word(
     scalars: Sequence[Field], count: int, place_of: Callable[[str], int | None]
 ) -> Iterator[dict[str, float]]:
-    """Sets of numbers whose paths differ in one word, in the order of the `count` replies that those words name."""
+    """Yields the sets of numbers whose paths differ in one word that names a reply, each in the replies' order."""
     families: dict[tuple[str, str], dict[int, tuple[str, float]]] = {}
     for path, value in scalars:
         if (number := as_number(value)) is None:
@@ -27,7 +27,7 @@ def numbers_by_word(
 
 
 def numbers_by_ending(scalars: Sequence[Field], count: int) -> Iterator[dict[str, float]]:
-    """Sets of `count` numbers whose paths differ only in their endings, in the row's order."""
+    """Yields the sets of `count` numbers whose paths differ only in their endings, each in the row's order."""
     families: dict[str, dict[str, float]] = {}
     for path, value in scalars:
         if (number := as_number(value)) is not None and (stem := _ENDING.sub("", path)) != path:

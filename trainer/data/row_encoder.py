@@ -63,7 +63,7 @@ class ColumnFormat:
     optional_columns: tuple[str, ...] = ()
     """The columns without a role that `reader` uses where a row has them."""
     assumption: Assumption | None = None
-    """What `reader` takes for granted in every row."""
+    """What `reader` assumes about every row."""
 
     def read(self, row: dict[str, Any]) -> Any:
         return self.reader(row, self.columns)
@@ -85,7 +85,7 @@ class Encoded:
     details: dict[str, Any] = field(default_factory=dict)
     """What scoring needs besides the tokens, such as references. It is stored for eval and test examples only."""
     prompt_length: int | None = None
-    """How many of the first tokens are the prompt, by which duplicate prompts are found. None means all."""
+    """The prompt's length in tokens, for finding duplicate prompts. None means the whole example."""
     columns: Mapping[str, Any] = field(default_factory=dict)
     """For a group's first example: the JSON values that the loss needs, such as a verdict. They are always stored."""
 
@@ -104,7 +104,7 @@ class EncodedRow:
 
 
 class Piece(NamedTuple):
-    """A stretch of an example, as `shardrun data` shows it."""
+    """A part of an example's text, as `shardrun data` shows it."""
 
     text: str
     trained: bool = False
@@ -123,7 +123,7 @@ class RowEncoder(ABC):
     plain_text: ClassVar[PlainText] = "table"
     """How a `.txt` file is read for this task."""
     own_keys: ClassVar[tuple[str, ...]] = ()
-    """The `data` keys that it reads, of those that only some tasks do. A job that sets another is refused."""
+    """The task-specific `data` keys that this encoder reads. A job that sets any other such key is refused."""
     keeps_rows: ClassVar[bool] = False
     """Whether each group's `columns` hold its whole `row`, as it is written."""
     run_has_begun: bool = False
@@ -170,7 +170,6 @@ class RowEncoder(ABC):
         }
 
     def reading(self, source: Source) -> Reading:
-        """The options for the readers of that source's files."""
         return source_reading(self.job, source, self.known_columns, self.plain_text)
 
     @abstractmethod
@@ -181,7 +180,7 @@ class RowEncoder(ABC):
         """Raises `RowError` if `row_format` could read a file with these first rows, but would misread it."""
 
     def check_row(self, row: dict[str, Any], row_format: RowFormat) -> None:  # noqa: B027
-        """Raises `RowError` if the row has too many parts to be worth reading."""
+        """Raises `RowError` for a row that is too costly to read, such as one with thousands of replies."""
 
     def check_size(self, record: Any) -> None:
         """Raises `RowError` for a record that would take too much time or memory to tokenize."""
@@ -196,7 +195,7 @@ class RowEncoder(ABC):
         return []
 
     def label_notices(self, names: Sequence[str]) -> list[str]:
-        """What the user should hear about those classes."""
+        """Returns any warnings for the user about the classes."""
         return []
 
     def label_name(self, written: str, label_ids: Mapping[str, int]) -> str:
@@ -228,7 +227,7 @@ class RowEncoder(ABC):
         return [""] * len(group.examples)
 
     def split_notices(self, train: Split) -> list[str]:
-        """What the user should hear about the training examples as a whole."""
+        """Returns any warnings for the user about the training examples as a whole."""
         return []
 
     def shown_labels(self, example: Example) -> list[Any]:

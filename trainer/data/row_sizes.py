@@ -10,7 +10,7 @@ from typing import Any
 from shardrun.trainer.data.readers.rows import RowError
 
 MOST_CHARACTERS = 2**22
-"""In one text that is tokenized at once."""
+"""The most characters that are tokenized in one call."""
 _CHARACTERS_PER_TOKEN = 8
 # Each reply of a row is tokenized with the whole prompt.
 _TEXTS_PER_ROW = 4
@@ -28,7 +28,7 @@ def characters(value: Any) -> int:
 
 
 def check_sizes(sizes: list[int], max_length: int) -> None:
-    """Raises `RowError` if a row's sequences, which have so many characters, are too much to tokenize."""
+    """Raises `RowError` if a row is too large to tokenize. `sizes` has the characters in each of its sequences."""
     most = max(MOST_CHARACTERS, _CHARACTERS_PER_TOKEN * max_length)
     if max(sizes, default=0) > most:
         raise RowError(

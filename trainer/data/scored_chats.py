@@ -1,4 +1,4 @@
-"""The chat behind an eval or test example, kept so that its turns can be put to a model or a server one by one."""
+"""Keeps the chat of an eval or test example, so that a model or a server can be asked for each of its replies."""
 
 import json
 from collections.abc import Mapping
@@ -51,11 +51,10 @@ class ScoredChat:
         return next((each["content"] for each in reversed(self.messages) if each["role"] == "user"), None)
 
     def before(self, index: int) -> Self:
-        """The chat that the message at `index` follows."""
+        """Returns the chat up to, but not including, the message at `index`."""
         return replace(self, messages=self.messages[:index])
 
     def template(self, tokenizer: Tokenizer) -> ChatTemplate:
-        """The tokenizer's template, with this row's variables."""
         assert tokenizer.template is not None
         return row_template(tokenizer.template, self.template_args)
 
@@ -82,7 +81,7 @@ class ScoredChat:
         return {key: value for key, value in body.items() if value}
 
     def up_to_reply(self, tokenizer: Tokenizer, cut_at: int | None) -> Self:
-        """The chat in the turns that are trained, up to its last reply.
+        """Returns the chat up to its last trained reply, with its tool calls split into turns as in training.
 
         For a chat that was cut, `cut_at` is the length of the prompt of the last reply that fits.
         """

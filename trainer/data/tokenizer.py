@@ -38,7 +38,7 @@ class Tokenizer:
     stop_ids: tuple[int, ...]
     """EOS and the template's tokens that end a reply or a call."""
     own_special_ids: frozenset[int] = frozenset()
-    """BOS, EOS and the special tokens of the model's own template, less those that the job adds."""
+    """BOS, EOS and the special tokens of the model's own template, except those in `model.add_tokens`."""
     added_ids: tuple[int, ...] = ()
     """The tokens that the job or its template adds to the vocabulary."""
     leading_ids: tuple[int, ...] = ()
@@ -58,7 +58,7 @@ class Tokenizer:
         return TypedTokens(self.hf, self.template.frame if self.template else "", self.added_by_job)
 
     def tokenize(self, text: str) -> Any:
-        """The Rust tokenizer's encoding of a text, with nothing added. It is several times faster than `hf`'s."""
+        """Encodes a text, adding no special tokens. The Rust tokenizer is several times faster than `hf`."""
         backend = self.typed_tokens.backend if MARK in text else self.hf.backend_tokenizer
         # Any call of the tokenizer may leave its truncation or padding switched on.
         backend.no_truncation()
@@ -150,10 +150,7 @@ def _set_template(job: Job, tokenizer: Any, holds_chats: Callable[[Job], bool]) 
 
 
 def _set_pad_token(tokenizer: Any, config: Any) -> list[str]:
-    """Makes sure that there is a padding token. Returns it in a list if it had to be added to the vocabulary.
-
-    Padding is masked by position, never by id, so any token can pad.
-    """
+    """Sets a padding token, and returns it in a list if it is new. Any token will do: padding is masked by position."""
     if tokenizer.pad_token_id is not None:
         return []
     stated = getattr(config, "pad_token_id", None)
@@ -165,10 +162,9 @@ def _set_pad_token(tokenizer: Any, config: Any) -> list[str]:
 
 
 def load_tokenizer(job: Job, files: ModelFiles, config: Any, holds_chats: Callable[[Job], bool]) -> Tokenizer:
-    """Loads the model's tokenizer and applies the job's chat template and added tokens.
+    """Loads the model's tokenizer, and applies the job's chat template and added tokens.
 
-    `holds_chats` reads the job's data. It is called only if the model has no chat template, to decide whether
-    it needs one.
+    `holds_chats` reads the job's data. It is called only if the model has no chat template, to see if it needs one.
     """
     import transformers
 

@@ -1,10 +1,9 @@
-"""Refuses a file in which a field that is not read could overturn how its rows are read.
+"""Refuses a file in which an unread field may contradict how the rows are read.
 
-Where a row does not say, a reader has to assume something: that a list of replies starts with the best, or that
-every reply of a chat is to be trained. It states that as a `fields.Assumption`. `field_shapes` finds the shape
-of each unread field beside it: a number or a flag on each item, a list as long as the items, an index into them, a
-flag on the whole row, or the names of splits. A field is checked over the whole file, since one that is the same
-everywhere singles nothing out, and one that has the shape in a few rows has it by chance.
+Where a row does not say, a reader has to assume something: that a list of replies starts with the best, or that every
+reply of a chat should be trained. It states that as a `fields.Assumption`. `field_shapes` then looks for unread fields
+that could say otherwise, such as a number on each reply. The evidence is weighed over the whole file, since a field
+that is the same in every row singles nothing out, and one that has the shape in only a few rows has it by chance.
 """
 
 import re
@@ -24,9 +23,9 @@ _ADD_WINNER = "If it does, add a column with the best reply's letter or `tie`, i
 _KEPT_VALUES = 8
 _ROW_NUMBERS = ("id", "idx", "index")
 _KEPT_PROMPTS = 10_000
-# Rivals make up a good part of a file, where a few prompts are repeated in any.
+# Any file repeats a few prompts, so only a large share of them suggests rival replies.
 _LEAST_RIVAL_SHARE = 0.2
-# A list with a tag for each item is as long as the items in nearly every row, where a list of topics is not.
+# A list with a tag for each item is as long as the items in nearly every row. A list of topics is not.
 _LEAST_TAGGED_SHARE = 0.9
 _REJECTED = re.compile("rejected|dispreferred|non_preferred")
 
@@ -36,14 +35,14 @@ class _Evidence:
     """What all rows so far say on whether a field has a shape."""
 
     assumption: Assumption | None = None
-    """That of the first row in which it has the shape."""
+    """The assumption of the first row in which the field has the shape."""
     origin: str = ""
     fits: int = 0
     misfits: int = 0
     ruled_out: bool = False
     needs_flags: bool = True
     values: dict[Any, None] = field(default_factory=dict)
-    """The first few distinct ones, in order."""
+    """The field's first few distinct values, in order."""
 
     @property
     def are_flags(self) -> bool:
@@ -73,7 +72,7 @@ def _quoted(paths: Sequence[str]) -> str:
 
 
 def _winner_advice(path: str, values: Collection[Any], count: int) -> str:
-    """How to have a field read that points at the best of `count` replies with these values."""
+    """Returns advice on making shardrun read a field whose `values` point at the best of `count` replies."""
     if set(values) == {-1, 1}:
         return _ADD_WINNER
     if all(isinstance(value, tuple) for value in values):
@@ -86,7 +85,7 @@ def _winner_advice(path: str, values: Collection[Any], count: int) -> str:
 
 
 def _remedy(shape: Shape, paths: Sequence[str], evidence: _Evidence, has_mask: bool) -> str:
-    """What would go wrong if the field matters, and how to have it read. A job can have only one mask."""
+    """Says what goes wrong if the field matters, and how to make shardrun read it. A job can have only one mask."""
     path = paths[0] if len(paths) == 1 else f"[{','.join(paths)}]"
     if shape is Shape.NUMBERED_SPLITS:
         return (
@@ -151,7 +150,7 @@ class UnreadFields:
         """By the hash of a prompt: that of its first reply, and the numbers in that row."""
 
     def add(self, row: Mapping[str, Any], fields: RowFields, origin: str) -> None:
-        """Looks at one row, of which `fields` tells what was read and what was assumed."""
+        """Adds one row's evidence. `fields` says which of its fields were read, and what was assumed."""
         assumption = fields.assumption
         self._rows += 1
         if assumption:
@@ -224,7 +223,7 @@ class UnreadFields:
         return len(evidence.values) > 1 or (evidence.are_flags and evidence.fits < rows.get(shape, 0))
 
     def refusal(self, given_roles: Mapping[str, str]) -> str | None:
-        """The error's message, if a field could overturn the reading. `given_roles` has the role of each named path."""
+        """Returns an error message if a field may contradict the reading. `given_roles` maps paths to their roles."""
         found = [
             (shape, paths, evidence)
             for (shape, paths), evidence in self._evidence.items()

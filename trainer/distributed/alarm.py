@@ -1,4 +1,4 @@
-"""Tells the other nodes that this start of a run has failed, through the rendezvous store. Nothing polls."""
+"""Tells the other nodes through the rendezvous store that the run has failed. Listeners block, and do not poll."""
 
 import threading
 from contextlib import suppress

@@ -25,10 +25,7 @@ class FoundDevice(NamedTuple):
 
 
 def planned_device(run: RunFolder) -> DeviceKind | None:
-    """The kind of device that the run must use, or None if any will do.
-
-    If no stored plan names one, a CUDA build of torch is expected to use the GPUs that the driver lists.
-    """
+    """Returns the plan's kind of device. Without one it is `cuda` if torch and the driver offer GPUs, or else None."""
     plan = run.read_plan()
     if plan and plan.device:
         return plan.device

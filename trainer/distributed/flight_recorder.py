@@ -21,10 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def _guarded(function: Callable[[], T]) -> T | None:
-    """Calls `function` in a thread, and returns None if it raises or does not return in time.
-
-    These calls enter the GPU driver, which may be what hangs.
-    """
+    """Calls `function` in a thread, since the GPU driver may be what hangs. Returns None on an error or a timeout."""
     results: list[T] = []
 
     def call() -> None:

@@ -27,7 +27,7 @@ _PARTING_TIMEOUT = timedelta(seconds=10)
 
 
 def _verdict(store: dist.Store, world_size: int, timeout: timedelta) -> tuple[str | None, str | None]:
-    """Reads every rank's report on rank 0. Returns why the run cannot start, if so, and the main node's address."""
+    """Reads every rank's report on rank 0. Returns why the run cannot start, or None, and the main address."""
     keys = [f"rank/{rank}" for rank in range(world_size)]
     with suppress(dist.DistError):
         store.wait(keys, timeout)
@@ -46,10 +46,7 @@ def _verdict(store: dist.Store, world_size: int, timeout: timedelta) -> tuple[st
 def _agree(
     store: dist.Store, rank: int, world_size: int, device: FoundDevice, timeout: timedelta
 ) -> str | None:
-    """Exchanges reports through the store.
-
-    Returns the main node's address, or raises the same error on every rank.
-    """
+    """Exchanges reports through the store. Returns the main node's address, or raises the same error on every rank."""
     store.set(f"rank/{rank}", json.dumps([device, resolved(os.environ["MASTER_ADDR"])]))
     if rank == 0:
         store.set("verdict", json.dumps(_verdict(store, world_size, timeout)))

@@ -56,11 +56,11 @@ class ContextGroup:
 
     @classmethod
     def of(cls, ranks: Ranks, size: int) -> "ContextGroup":
-        """A collective over all ranks."""
+        """Divides the ranks into groups of `size`, and returns this rank's group. A collective over all ranks."""
         return cls(size, ranks.rank % size, _own_group(size)) if size > 1 else cls()
 
     def shares(self, count: int) -> list[range]:
-        """Cuts `count` tokens or heads into one run for each rank. Their lengths differ by at most 1."""
+        """Cuts `count` tokens or heads into one range for each rank. Their lengths differ by at most 1."""
         return [range(count * at // self.size, count * (at + 1) // self.size) for at in range(self.size)]
 
     def exchange(self, values: Tensor, sent: list[int], received: list[int]) -> Tensor:
@@ -68,9 +68,8 @@ class ContextGroup:
         return _AllToAll.apply(values, sent, received, self.group)
 
     def summed(self, part: Tensor) -> Tensor:
-        """The sum of every rank's `part`, on each of them.
-
-        All go on to compute the same loss from it, so each passes the gradient back to its own part alone.
+        """All-reduces `part`. Every rank computes the same loss from the sum, so the gradient goes only to its own
+        part.
         """
         if self.size == 1:
             return part

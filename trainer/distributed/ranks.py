@@ -56,7 +56,7 @@ class Ranks:
         return self.rank == 0
 
     def for_thread(self) -> "Ranks":
-        """The same ranks on a gloo group of their own, for the collectives of another thread. A collective."""
+        """Returns a copy with a new gloo group, so that another thread can run collectives. A collective."""
         twin = copy.copy(self)
         if self._group is not None:
             twin._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
@@ -79,7 +79,7 @@ class Ranks:
         return next(filter(None, self.all_gather(finding)), None)
 
     def gather(self, value: T) -> list[T]:
-        """Returns every rank's picklable value on rank 0, in rank order, and nothing on the others. A collective."""
+        """Returns every rank's picklable value on rank 0, in rank order, and an empty list elsewhere. A collective."""
         values: list[Any] = [value] * self.world_size if self.is_main else []
         if self._group is not None:
             dist.gather_object(value, values or None, dst=0, group=self._group)

@@ -79,10 +79,7 @@ class Watchdog:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Suspends hang detection around work that may take any time without a heartbeat.
-
-        Every rank must enter it.
-        """
+        """Suspends hang detection around work that may take any time without a heartbeat. Every rank must enter it."""
         before, self._paused = self._paused, True
         try:
             yield
@@ -104,8 +101,7 @@ class Watchdog:
     def _keep_trace(self, stalled: bool) -> None:
         """Writes the flight record when the rank stalls, and deletes it if the rank recovers.
 
-        This happens halfway to the timeout, because once one rank reports a hang, the others may be killed at
-        once.
+        A stall is half of the timeout, because once one rank reports a hang, the others may be killed at once.
         """
         if stalled == self._traced or self._ranks.world_size == 1:
             return

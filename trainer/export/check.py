@@ -1,7 +1,7 @@
-"""Checking an export against the model that it was made from, before it gets its name.
+"""Checks an export against the trained model before the draft is renamed.
 
-Each tensor's name, shape, dtype and checksum are compared, one tensor at a time, with the export loaded by
-Transformers and PEFT. Rounded weights must hold the change from the base model. `export_logits` compares outputs.
+The export is loaded by Transformers and PEFT, and each tensor's name, shape, dtype and checksum are compared. Rounded
+weights must keep at least 90% of the exact change from the base model. `logits` compares the outputs.
 """
 
 import warnings
@@ -54,7 +54,6 @@ class TensorFacts(NamedTuple):
 
 
 def parameter_facts(model: Any, part: Mapping[str, Tensor]) -> dict[str, TensorFacts]:
-    """Returns the facts of the parameters in a part of a model's state dict."""
     names = (name for name, _ in model.named_parameters(remove_duplicate=False))
     return {name: TensorFacts.of(part[name]) for name in names if name in part}
 
@@ -83,7 +82,7 @@ def check_adapter(folder: Path, model: Any) -> None:
 
 
 def load_model(folder: Path, spec: ModelSpec, dtype: torch.dtype, lazily: bool) -> Any:
-    """Memory-maps a full export as its user would, frozen. With `lazily`, experts are left to be stacked on demand."""
+    """Loads a full export frozen and memory-mapped. With `lazily`, its experts are stacked only when needed."""
     options = {"trust_remote_code": spec.settings.trust_remote_code}
     attention = own_attention(spec, "sdpa")
     if lazily:
@@ -98,7 +97,7 @@ def load_model(folder: Path, spec: ModelSpec, dtype: torch.dtype, lazily: bool) 
 
 
 def check_model(model: Any, stream: LayerStream, wanted: Mapping[str, TensorFacts]) -> None:
-    """Raises `ExportError` if any parameter of a loaded export differs. The model is used up.
+    """Raises `ExportError` if any parameter of a loaded export differs. The model is unusable afterwards.
 
     Transformers renames and splits some tensors as it saves, so only loading them shows whether they are right.
     """
@@ -130,7 +129,7 @@ def why_no_room(model: Any, dtype: torch.dtype, job: Job) -> str | None:
 
 
 def why_no_room_for(weight_bytes: int, job: Job) -> str | None:
-    """The same for a model that holds this many bytes of weights at once."""
+    """Returns why `weight_bytes` of weights cannot be run in this machine's memory, or None if they can."""
     needed = weight_bytes * 5 // 4
     limit = limit_bytes(job.execution.host_memory_limit, local_host().memory)
     memory = psutil.Process().memory_info()

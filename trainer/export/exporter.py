@@ -1,6 +1,7 @@
 """Exports a checkpoint as a folder that plain Transformers and PEFT load. It needs one process and no GPU.
 
-A model of more than one file streams: it is written a file at a time, and checked a layer at a time.
+Files are 2 GiB, or an eighth of `host_memory_limit`. A larger model is written a file at a time, and checked a layer at
+a time. `train` calls `rehearse_export` before step 1, so that a job whose result cannot be exported fails early.
 """
 
 import copy
@@ -48,7 +49,7 @@ Scores = dict[str, dict[str, float]]
 Loader = Callable[[torch.dtype, Rounding, bool], Any]
 """Loads the trained model, given the dtype of its frozen weights, their rounding, and whether to load lazily."""
 
-# With a larger standard deviation of the share of the update that is kept, 16 bits are too few to hold it.
+# If the standard deviation from `Rounding.kept` is above this, 16 bits cannot hold the update reliably.
 _MOST_CHANCE = 0.05
 
 
@@ -62,7 +63,7 @@ def _rounded(
 def _trained_model(
     spec: ModelSpec, saved: SavedTensors, dtype: torch.dtype, rounding: Rounding, lazily: bool
 ) -> Any:
-    """Loads the model with a checkpoint's adapter or, frozen and `Deferred`, its full weights."""
+    """Loads the model with a checkpoint's adapter. A full fine-tune's weights are instead frozen and `Deferred`."""
     model = load_on_host(spec, own_attention(spec, "sdpa"), dtype, lazily).model
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     saved.check_fits({name: parameter.shape for name, parameter in trained.items()})
@@ -79,7 +80,7 @@ def _trained_model(
 
 
 class _Written(NamedTuple):
-    """What a full export must agree with. The logits are None where they are not compared."""
+    """The tensors and logits that a full export is checked against. The logits are None if they are not compared."""
 
     facts: dict[str, check.TensorFacts]
     trained: torch.Tensor | None
@@ -88,7 +89,7 @@ class _Written(NamedTuple):
 
 @dataclass(frozen=True)
 class Export:
-    """One export: what goes into `folder`, an empty draft. Its methods raise `UserError` if it fails its check."""
+    """Writes one export into `folder`, an empty draft. Its methods raise `UserError` if the export fails its check."""
 
     spec: ModelSpec
     job: Job
@@ -101,7 +102,7 @@ class Export:
     precision: str | None = None
     """The dtype of a full model's weights. None is the one that the run computed in."""
     ancestors: list[Ancestor] | None = None
-    """The runs before this one. None means those that made the model of `spec`."""
+    """The earlier runs to list in `lineage.json`. With None, they are read from the model of `spec`."""
 
     def from_checkpoint(self, checkpoint: Path, state: CheckpointState, merge: bool) -> None:
         """Writes the adapter or model of a verified checkpoint, with its tokenizer, job, scores and card."""
@@ -121,7 +122,7 @@ class Export:
         self._full_model(load, DTYPES[precision])
 
     def _file_bytes(self, dtype: torch.dtype) -> int | None:
-        """The size of the model's files, or None if it fits in one and so is held whole."""
+        """Returns the size limit of each weight file, or None if the model fits in one file and can be loaded whole."""
         limit = self.job.execution.host_memory_limit
         size = export_file_bytes(limit_bytes(limit, local_host().memory) if limit else None)
         return size if empty_model(self.spec).num_parameters() * dtype.itemsize > size else None
@@ -139,7 +140,7 @@ class Export:
                 logits.check_change(logits.base_logits(loaded, stream, self.spec), wanted, found)
 
     def _write_adapter(self, model: Any, dtype: torch.dtype, file_bytes: int | None) -> torch.Tensor | None:
-        """Returns the trained model's logits."""
+        """Writes the adapter and checks its tensors. Returns the trained model's logits, if they are to be compared."""
         self._check_room(sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad))
         wanted, in_bf16 = None, logits.Bf16Share()
         if self.compares_logits:
@@ -216,7 +217,7 @@ class Export:
             )
 
     def _trained_logits(self, model: Any, stream: LayerStream) -> torch.Tensor | None:
-        """Returns the trained model's logits on the example or, after saying why they cannot be had, None."""
+        """Returns the trained model's logits on the example. If they cannot be computed, says why and returns None."""
         if (obstacle := check.why_no_room_for(stream.running_bytes(model), self.job)) is None:
             try:
                 found = logits.example_logits(model, stream, self.spec)
@@ -230,7 +231,7 @@ class Export:
         return None
 
     def write(self, model: Any, save_weights: Callable[[], object] | None, bf16_share: float = 1.0) -> None:
-        """Writes a PEFT or Transformers model's files, unchecked. `save_weights` writes those and the config.
+        """Writes a PEFT or Transformers model's files, unchecked. `save_weights` writes the weights and the config.
 
         `bf16_share` is how much of an adapter's output PEFT keeps in bf16.
         """

@@ -92,7 +92,7 @@ def warn_of_quota(export_bytes: int, quota: int | None) -> None:
 
 
 def _stage(folder: Path, names: list[str], staging: Path) -> None:
-    """Links the files into an empty folder, with the two that may hold local paths written anew without them."""
+    """Links the files into an empty folder, but rewrites the job and the adapter's config without their local paths."""
     for name in names:
         (staging / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).symlink_to((folder / name).absolute())

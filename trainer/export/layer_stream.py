@@ -46,11 +46,10 @@ def _in_fp32(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 
 class LayerStream:
-    """Gives a model's frozen weights their values in `dtype`: those outside the layers now, the others on demand.
+    """Loads a model's frozen weights in `dtype`: those outside the layers at once, and each layer's on demand.
 
-    Without `file_bytes` the model is held whole. With it, a layer's frozen weights are on the meta device, except
-    while `running` or `by_file` needs them, and are read again each time from their files or their `Deferred`.
-    A layer that shares weights with another is always held.
+    Without `file_bytes`, the whole model is loaded. With it, a layer's frozen weights stay on the meta device, and are
+    read again whenever `running` or `by_file` needs them. A layer that shares weights with another is always loaded.
     """
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, file_bytes: int | None) -> None:
@@ -131,9 +130,9 @@ class LayerStream:
         return files
 
     def by_file(self, model: nn.Module) -> Iterator[dict[str, Tensor]]:
-        """Yields the state dict in parts: all that is held, and then as many layers at a time as fill a file.
+        """Yields the state dict in parts: first the weights that are always loaded, and then a file's worth of layers.
 
-        A part is emptied and freed when the next is asked for, so the model is used up.
+        Each part is freed when the next is asked for, so the model is unusable afterwards.
         """
         paths = {module: f"{path}." for path, module in model.named_modules()}
         in_layers = tuple(paths[layer] for layer in self._weights)

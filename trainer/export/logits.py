@@ -22,8 +22,8 @@ _MOST_TOKENS = 24
 # The largest `logit_error` that rounding the weights to each dtype explains.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
 FP32_NOISE = 1e-5
-"""The `logit_error` that another order of sums in fp32 explains."""
-# Fewer logits than this cannot tell a lost change from noise, since noise too then points against the change.
+"""The largest `logit_error` that summing in a different order explains in fp32."""
+# With fewer logits than this, noise often points against the change by chance, and looks like a lost change.
 _FEWEST_LOGITS = 8
 
 
@@ -53,9 +53,9 @@ def base_logits(model: Any, stream: LayerStream, spec: ModelSpec) -> Tensor:
 
 
 class Bf16Share:
-    """Estimates how much of an adapter's output PEFT's own forward pass keeps in bf16.
+    """Estimates how much of an adapter's output survives PEFT's forward pass in bf16.
 
-    PEFT rounds a frozen layer's output and then adds the adapter's, which rounds back if it is small.
+    PEFT adds the adapter's output to the frozen layer's rounded output, and rounding the sum can undo a small addition.
     """
 
     def __init__(self) -> None:
@@ -85,12 +85,12 @@ class Bf16Share:
 
 
 def _rms(logits: Tensor, wanted: Tensor) -> Tensor:
-    """For each position, in units of the standard deviation of `wanted` there, or of 1 if that is larger."""
+    """Returns the RMS of `logits` at each position, divided by the standard deviation of `wanted` if that is over 1."""
     return logits.square().mean(dim=1).sqrt() / wanted.std(dim=1, correction=0).clamp(min=1)
 
 
 def logit_error(wanted: Tensor, found: Tensor) -> float:
-    """The RMS difference at the median position. The median, because rounding can send a token to another expert."""
+    """Returns the median over positions of the RMS error, since rounding can send a few tokens to another expert."""
     return float(_rms(found - wanted, wanted).nan_to_num(torch.inf).median())
 
 
@@ -103,9 +103,9 @@ def check_logits(wanted: Tensor, found: Tensor, dtype: torch.dtype) -> None:
 
 
 def check_change(base: Tensor, wanted: Tensor, found: Tensor) -> None:
-    """Raises `ExportError` if the export's logits have half of the change from the base too little or too much.
+    """Raises `ExportError` if the export's change from the base logits is under half or over 1.5 times the true change.
 
-    The error is split into a part along the change and the rest. The rest shows how large the noise of rounding is.
+    The error is split into its projection onto the change and a remainder, which measures the rounding noise.
     """
     if wanted.shape[1] < _FEWEST_LOGITS or base.shape != wanted.shape:
         return

@@ -27,7 +27,7 @@ def _round_trip_stacks(experts: nn.Module, names: tuple[str, ...], kind: str, dt
 
 
 def as_trained(model: Any, stream: LayerStream, spec: ModelSpec, dtype: torch.dtype) -> None:
-    """Under QLoRA, rounds the frozen weights as training did: the adapter learned to suit those, not the originals."""
+    """Under QLoRA, quantizes and dequantizes the frozen weights, since the adapter was trained against those values."""
     if (kind := spec.settings.quantization) == "none":
         return
     base, roundings = base_of(model), dict[nn.Module, Callable[[], None]]()
@@ -45,7 +45,7 @@ def as_trained(model: Any, stream: LayerStream, spec: ModelSpec, dtype: torch.dt
 
 
 def _merge_layer(adapter: Any, path: str, rounding: Rounding) -> None:
-    """Merges one layer's adapter in fp32, and rounds the sum. `path` is the layer's in the merged model."""
+    """Merges one layer's adapter in fp32, and rounds the sum. `path` is the layer's name in the merged model."""
     layer = adapter.get_base_layer()
     names = [getattr(adapter, "parameter_name", "weight")]
     if any(getattr(adapter, "lora_bias", {}).values()):
@@ -66,12 +66,12 @@ def _adapters(module: nn.Module, prefix: str = "") -> dict[str, Any]:
 
 
 def _merged_path(path: str) -> str:
-    """The adapters of one module's stacks are nested, each as the `base_layer` of the next."""
+    """Returns a layer's path after merging. PEFT nests the adapters of stacked experts, each as a `base_layer`."""
     return path.replace(".base_layer", "")
 
 
 def _merge_on_loading(base: nn.Module, stream: LayerStream, rounding: Rounding) -> None:
-    """Takes the adapters out of the layers that are loaded on demand, and merges them whenever one is."""
+    """Removes the adapters from the streamed layers, and arranges to merge them each time that a layer is loaded."""
     paths = {module: path for path, module in base.named_modules()}
     for layer, actions in stream.after_loading.items():
         for path, adapter in _adapters(layer, paths[layer]).items():
@@ -81,7 +81,7 @@ def _merge_on_loading(base: nn.Module, stream: LayerStream, rounding: Rounding) 
 
 
 def _untie_adapted(model: Any) -> None:
-    """Unties the embeddings if an adapter sits on one use of them, which merging would add to every use."""
+    """Unties the embeddings if an adapter is on a tied weight, since merging would change every use of that weight."""
     owners = [
         (module, name, p) for module in model.modules() for name, p in module.named_parameters(recurse=False)
     ]
@@ -109,9 +109,9 @@ def check_can_merge(model: Any) -> None:
 
 
 def merged(model: Any, rounding: Rounding, stream: LayerStream | None = None) -> Any:
-    """Returns the Transformers model with its adapter merged in. The PEFT model is used up.
+    """Returns the Transformers model with its adapter merged in. The PEFT model is unusable afterwards.
 
-    Each merged weight is rounded once, from fp32. Without a `stream` the model is on the meta device.
+    Each merged weight is rounded once, from fp32. Without a `stream`, the model must be on the meta device.
     """
     check_can_merge(model)
     _untie_adapted(model)

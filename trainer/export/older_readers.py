@@ -1,7 +1,7 @@
-"""Rewrites an export's config files so that Transformers 4.57, which many servers still use, reads them rightly.
+"""Rewrites an export's config files so that Transformers 4.57, which many servers still use, reads them correctly.
 
 Version 5 saves keys that version 4 refuses, or silently replaces with defaults: a model's `rope_theta` becomes 10,000.
-The published model's spelling is put back wherever this version reads the same from it.
+Each key is put back as the published model has it, provided that the installed version still reads the same config.
 """
 
 import copy
@@ -41,7 +41,7 @@ def _write(file: Path, values: Values) -> None:
 
 
 def _old_spellings(saved: Values, published: Values, path: tuple[str, ...] = ()) -> Iterator[Change]:
-    """The changes to a saved config that version 4 may need, in it and in the configs inside it."""
+    """Yields the changes that version 4 may need in a saved config, including its nested configs."""
     rope = dict(saved.get("rope_parameters") or {})
     old = {key: value for key, value in published.items() if key not in _NOT_THE_EXPORTS}
     # Without that key, each kind of layer has its own value, which only the published config has in the old form.
@@ -67,7 +67,7 @@ def _changed(values: Values, change: Change) -> Values:
 
 
 def _covers(found: Values, wanted: Values) -> bool:
-    """Whether `found` has all that `wanted` has. A config inside it, like itself, may have further keys."""
+    """Whether `found` has every key and value of `wanted`. It may have extra keys, in nested configs too."""
 
     def agrees(key: str, value: Any) -> bool:
         if key.endswith("_config") and isinstance(value, dict) and isinstance(found[key], dict):

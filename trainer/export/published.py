@@ -1,4 +1,4 @@
-"""What a published checkpoint holds besides the weights that train, and that its export must hold too."""
+"""Carries over into an export what the published checkpoint holds besides the weights that are trained."""
 
 import re
 import shutil
@@ -44,7 +44,7 @@ def keep_stored_layout(model: Any, spec: ModelSpec) -> None:
 
 
 def unloaded_tensors(model: Any, spec: ModelSpec) -> dict[str, Tensor]:
-    """The published layers that Transformers does not load: heads for multi-token prediction, which servers read."""
+    """Returns the published tensors that Transformers skips but servers read, such as multi-token prediction heads."""
     patterns = model._keys_to_ignore_on_load_unexpected
     if not patterns or not spec.generates or spec.config.is_encoder_decoder:
         return {}

@@ -28,7 +28,7 @@ _BNB_PLUGIN = "pip install vllm-bnb-plugin  # For vLLM 0.28 and later."
 
 
 def beyond_lora(config: Mapping[str, Any]) -> list[str]:
-    """What an adapter with this PEFT config holds besides LoRA matrices. vLLM and llama.cpp refuse all of it."""
+    """Lists what an adapter with this PEFT config holds besides LoRA matrices. vLLM and llama.cpp refuse all of it."""
     saved = config.get("modules_to_save") or ()
     held = {
         "the embeddings of new or untrained tokens": config.get("trainable_token_indices"),

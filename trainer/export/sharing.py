@@ -43,14 +43,14 @@ def _without_paths(value: Any, key: str = "") -> Any:
 
 
 def _without_own_texts(options: Any, known: Mapping[str, Any]) -> Any:
-    """Keeps only the numbers of the options that go to the user's own function. A text may be a path or a token."""
+    """Drops the options for the user's own function unless they are numbers, since a text may be a path or a token."""
     if not isinstance(options, Mapping):
         return options
     return {key: value for key, value in options.items() if key in known or isinstance(value, int | float)}
 
 
 def shareable(job: Mapping[str, Any]) -> dict[str, Any]:
-    """A job's values without the `slurm` section, local paths, and the texts that its own functions are given."""
+    """Returns a job's values without `slurm`, `output`, local paths, or the text options of the user's functions."""
     values = {key: value for key, value in job.items() if key not in _PRIVATE_SECTIONS}
     if "objective" in values:
         values["objective"] = _without_own_texts(values["objective"], ObjectiveSettings.model_fields)
@@ -60,7 +60,7 @@ def shareable(job: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Ancestor(BaseModel):
-    """A run that the model went through earlier. Of an adapter that another tool trained, only the name is known."""
+    """An earlier run that trained this model. For an adapter from another tool, only the names are known."""
 
     name: str
     model: str | None = None
@@ -71,7 +71,7 @@ class Ancestor(BaseModel):
 
 
 def read_lineage(folder: Path) -> list[Ancestor]:
-    """The runs before the one that made the export in `folder`, oldest first. The file may be a stranger's."""
+    """Reads the runs that came before an export, oldest first. The file may be a stranger's, so it is validated."""
     with suppress(ValidationError):
         return TypeAdapter(list[Ancestor]).validate_python(read_json(folder / LINEAGE_FILE).get("runs", []))
     return []

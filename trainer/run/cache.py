@@ -54,7 +54,7 @@ def remember(key: Any, value: Any) -> None:
 
 
 def _content_key(path: Path, kind: str) -> list[Any] | None:
-    """The key for a hash of a large file, which any write changes and renaming its folder does not."""
+    """Returns the cache key for a large file's hash. Any write changes it, but renaming the file's folder does not."""
     status = path.stat()
     key = [kind, path.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     return key if status.st_size > _ALWAYS_HASHED_BYTES else None
@@ -76,12 +76,12 @@ def _sha256(path: Path) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """Return the SHA-256 of a file's contents. A large file's is cached until the file is modified."""
+    """Returns the SHA-256 of a file's contents. For a large file, it is cached until the file is modified."""
     return _hashed_once(path, "sha256", _sha256)
 
 
 def remembered_checksum(path: Path) -> str:
-    """Return a file's `checksums.file_checksum`. A large file's is cached until the file is modified."""
+    """Returns a file's `file_checksum`. For a large file, it is cached until the file is modified."""
     return _hashed_once(path, "xxh3", file_checksum)
 
 
@@ -103,7 +103,7 @@ def _is_intact(folder: Path, read_large: bool = True) -> bool:
 
 
 def drafts_of(folder: Path) -> list[Path]:
-    """The unfinished versions of an entry, which writers that were interrupted left, the newest first."""
+    """Returns the drafts of an entry that interrupted writers left behind, the newest first."""
     drafts = (path for path in folder.parent.glob(f".{folder.name}.partial-*") if path.is_dir())
     return sorted(drafts, key=lambda path: path.stat().st_mtime, reverse=True)
 
@@ -139,7 +139,7 @@ def _fill(folder: Path, write: Callable[[Path], None]) -> None:
 
 
 def users_folder(folder: Path) -> Path:
-    """Where `note_use` records who has used an entry."""
+    """Returns the folder in which `note_use` records the users of an entry."""
     return folder.with_suffix(".users")
 
 

@@ -17,12 +17,10 @@ _SEAL = "checksum"
 
 
 def checksum(data: Any) -> str:
-    """Return the checksum of bytes, or of any contiguous buffer."""
     return xxhash.xxh3_128_hexdigest(data)
 
 
 def file_checksum(path: Path) -> str:
-    """Return the checksum of a file's contents, which are read a block at a time."""
     hasher = xxhash.xxh3_128()
     with path.open("rb", buffering=0) as stream:
         while block := stream.read(_BLOCK_BYTES):

@@ -1,4 +1,4 @@
-"""Telling a disk's refusal from other errors, so that it is reported with its cause and without a traceback."""
+"""Recognizes errors from the file system, such as a full disk, so that they are reported without a traceback."""
 
 import errno
 import os
@@ -30,7 +30,7 @@ def disk_problem(error: BaseException) -> str | None:
 
 
 def refused_path(error: BaseException, otherwise: Path) -> Path:
-    """Return the file that the error names, unless it names none or a draft, which means nothing to the user."""
+    """Returns the file that the error names. If it names none, or only a hidden draft, returns `otherwise`."""
     file = getattr(error, "filename", None)
     return Path(file) if isinstance(file, str | Path) and ".partial-" not in str(file) else otherwise
 
@@ -59,5 +59,5 @@ def write_problem(folder: Path) -> str | None:
 
 
 def free_bytes(path: Path) -> int:
-    """Return the free space of the disk that holds `path`, or that will once it exists."""
+    """Returns the free space on the disk of `path`, which need not exist yet."""
     return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free

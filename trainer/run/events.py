@@ -1,4 +1,4 @@
-"""Reading metrics.jsonl, which kills, full disks and editors all leave their marks on."""
+"""Reads metrics.jsonl, which a kill, a full disk or an editor may have damaged."""
 
 import json
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ class EventLog:
     stray_line: int | None = None
     """The number of the first line that is JSON, but not an event."""
     is_edited: bool = False
-    """Whether it has any line that shardrun cannot have written, whole or cut short."""
+    """Whether the file has a line that is neither one of shardrun's events nor a truncated one."""
 
 
 def _is_whole(event: Event) -> bool:

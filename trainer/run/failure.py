@@ -31,7 +31,7 @@ def _file(run: RunFolder) -> Path:
 
 
 def _reserve(run: RunFolder) -> Path:
-    """The file that holds disk space for the report of a failure, which may be that the disk is full."""
+    """Returns the file that reserves disk space, so that a failure can be reported even if the disk is full."""
     return run.path / ".reserve"
 
 
@@ -49,7 +49,7 @@ def has_failed(run: RunFolder) -> bool:
 
 
 def clear_failure(run: RunFolder) -> None:
-    """Begin a new start: forget the last one's failure, and reserve the room to report another."""
+    """Deletes the last start's failure, and reserves the disk space to report a new one."""
     _file(run).unlink(missing_ok=True)
     with suppress(OSError):
         _reserve(run).write_bytes(os.urandom(_RESERVE_BYTES))

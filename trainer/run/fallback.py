@@ -1,6 +1,6 @@
-"""The `execution` values that a run fell back to after a failure, kept in fallback.json for its later starts.
+"""The `execution` values that a run fell back to, kept in fallback.json for its later starts.
 
-There are two such failures: running out of memory, and a backend whose gathered weights were damaged.
+A run falls back after it runs out of memory, or when a backend's gathered weights turn out to be damaged.
 """
 
 from typing import Any
@@ -50,10 +50,7 @@ def with_fallback(job: Job) -> tuple[Job, dict[str, str]]:
 
 
 def remember_fallback(job: Job, values: dict[str, Any], failed: dict[str, str] | None = None) -> None:
-    """Add `values` to the run's fallback, and `failed` to its `failed_backends`.
-
-    `job` must be the user's own, without the fallback applied.
-    """
+    """Adds `values` and the `failed` backends to fallback.json. `job` must not have the fallback applied."""
     saved = _remembered(job)
     saved["instead"] |= values
     saved["failed_backends"] |= failed or {}

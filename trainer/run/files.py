@@ -60,7 +60,7 @@ def sync(path: Path) -> None:
 
 
 def make_durable(file: Path) -> None:
-    """Syncs a file in a draft folder, and gives it the umask's mode, which safetensors' private files lack."""
+    """Syncs a file in a draft folder, and gives it the umask's mode, since safetensors creates its files as private."""
     with suppress(OSError):  # Some network file systems have no modes.
         file.chmod(file.parent.stat().st_mode & 0o666)
     sync(file)
@@ -77,10 +77,7 @@ def publish(draft: Path, path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields an unused path. A file or folder that the block makes there takes the place of `path`.
-
-    If the block raises, or makes nothing, `path` stays as it was.
-    """
+    """Yields a draft path, which then replaces `path`. If the block raises or makes nothing, `path` is untouched."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = draft_path(path)
     try:
@@ -92,7 +89,6 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write a UTF-8 file atomically."""
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
@@ -104,7 +100,6 @@ def to_json(values: Any, indent: int | None = None) -> str:
 
 
 def write_json(path: Path, values: Any) -> None:
-    """Write strict, indented JSON atomically."""
     write_text(path, to_json(values, indent=2) + "\n")
 
 

@@ -134,7 +134,7 @@ class RunFolder:
 
     @property
     def has_final(self) -> bool:
-        """Whether `final/` holds an export. The folder alone may hold nothing but the user's files."""
+        """Whether `final/` holds an export. That the folder exists is not enough, since it may hold only user files."""
         return any((self.final / name).is_file() for name in (ownership.RECORD_FILE, TRAINING_CONFIG))
 
     @property
@@ -157,7 +157,7 @@ class RunFolder:
         return {"format", "updated"} <= read_json(self.status_file).keys()
 
     def check_is_ours(self) -> None:
-        """Raise `UserError` if a run here would clash with files that shardrun did not write. Others may stay."""
+        """Raises `UserError` if a run here would overwrite files that shardrun did not write."""
         for folder in (self.path, self.logs, self.checkpoints, self.final):
             if ownership.is_present(folder) and not folder.is_dir():
                 what = "a file" if folder.exists() else "a broken link"
@@ -213,7 +213,6 @@ class RunFolder:
             discard(draft)
 
     def write_text(self, name: str, text: str, notify: Notify = print_note) -> None:
-        """Write one of the `RECORDED_FILES`, as `replacing` does."""
         with self.replacing(name, notify) as draft:
             draft.write_text(text, encoding="utf-8")
 
@@ -282,10 +281,11 @@ class RunFolder:
         }
 
     def rewind(self, step: int, saved: Sequence[Event] = (), notify: Notify = print_note) -> None:
-        """Drop the step and eval events after `step`, which a resumed run is about to repeat. Step 0 drops all.
+        """Drops the step and eval events after `step`, which a resumed run is about to repeat. Step 0 drops all of
+        them.
 
-        `saved` are the events as they were when that step's checkpoint was written. They take the file's place
-        if it no longer begins with them. A file that was edited or damaged is set aside.
+        `saved` are the events in that step's checkpoint. If the file no longer begins with them, they replace it. A
+        file that was edited or damaged is moved to `kept/`.
         """
         log = read_log(self.metrics_file)
         kept = [e for e in log.events if e["event"] not in ("step", "eval") or (step and e["step"] <= step)]

@@ -41,7 +41,7 @@ class BuildRules:
     quantizes_experts: bool = True
     """Quantize the experts of an MoE model along with its linear layers."""
     keeps_wide_tensors: bool = True
-    """Keep the buffers and the weights that are meant to stay in fp32 unrounded in a 16-bit model."""
+    """In a 16-bit model, do not round the buffers and the weights that are meant to stay in fp32."""
     reads_processor_template: bool = True
     """Take the chat template from `chat_template.json` if the tokenizer has none."""
     skips_known_tokens: bool = True
@@ -58,7 +58,7 @@ def build_keys(stored_model: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def job_as_begun(job: Job, stored: Mapping[str, Any]) -> Job:
-    """Gives the job the `auto` keys and the build rules that its run began with, so that a resume decides nothing.
+    """Fills each `auto` key and the build rules from the stored run, so that a resume does not decide them again.
 
     `stored` is the job in a checkpoint or in `final/`. If it lacks a key, the run began before that key existed.
     """
@@ -85,7 +85,7 @@ def files_as_begun(files: ModelFiles, stored: Mapping[str, str], prefix: str = "
 
 
 def comparable_checksums(now: Mapping[str, str], stored: Mapping[str, str]) -> dict[str, str]:
-    """Returns `now` without the kinds of checksum that may not have been taken yet when `stored` was."""
+    """Drops from `now` the kinds of checksum that `stored` has none of, since its release may not have taken them."""
     absent = [kind for kind in _KINDS_SINCE_FORMAT_3 if not any(kind in name for name in stored)]
     return {name: value for name, value in now.items() if not any(kind in name for kind in absent)}
 
@@ -96,7 +96,7 @@ def must_be_sealed(state: Mapping[str, Any]) -> bool:
 
 
 def checkpoint_state(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
-    """Turns the values of a `state.json` into those of a `CheckpointState`, which has yet to validate them."""
+    """Converts the values of an earlier `state.json` to the current format. The caller still has to validate them."""
     if state.get("format") not in (1, 2):
         return state
     state = {"encoder_version": 1} | state

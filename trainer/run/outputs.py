@@ -21,9 +21,9 @@ def _is_run(folder: Path) -> bool:
 
 
 def without_outputs(paths: Iterable[Path]) -> list[Path]:
-    """Return the paths that are not a run's own files or part of an export.
+    """Drops the paths that belong to a run or an export.
 
-    If all of them are, they are what the user asked for, as in `runs/*/eval_predictions.jsonl`, and all are returned.
+    If that would drop them all, as for `runs/*/eval_predictions.jsonl`, the user meant them, and all are returned.
     """
 
     @cache

@@ -51,11 +51,10 @@ class Written(BaseModel):
     size: int
     mtime_ns: int
     checksum: str | None = None
-    """Without one, the file counts as unchanged while its size and modification time are."""
+    """If this is None, the file counts as unchanged while its size and modification time are."""
 
     @classmethod
     def of(cls, path: Path) -> Self:
-        """Describe the file as it is now."""
         status = path.stat()
         return cls(size=status.st_size, mtime_ns=status.st_mtime_ns, checksum=file_checksum(path))
 
@@ -113,7 +112,7 @@ def is_present(path: Path) -> bool:
 
 
 def unused_folder(parent: Path, name: str, for_names: Iterable[str]) -> Path:
-    """Return `parent/name`, or else `name-2` and so on: the first that can take these names without a clash."""
+    """Returns the first of `parent/name`, `parent/name-2` and so on that holds none of `for_names`."""
     names = list(for_names)
     folders = (parent / (name if number == 1 else f"{name}-{number}") for number in count(1))
     return next(
@@ -161,7 +160,7 @@ def remove_recorded(folder: Path, files: Files, notify: Notify = print_note) -> 
 
 
 def make_way(folder: Path, new: Mapping[str, Written], notify: Notify = print_note) -> None:
-    """Set aside whatever has the name of a new file, unless it has that file's very contents."""
+    """Moves each existing file that a `new` file would overwrite to `kept/`, unless their contents are the same."""
     set_aside(folder, (name for name, written in new.items() if not written.matches(folder / name)), notify)
 
 
@@ -173,7 +172,7 @@ def move_in(draft: Path, folder: Path, names: Iterable[str]) -> None:
 
 
 def _replace_contents(draft: Path, folder: Path, record: Record, old: Files, notify: Notify) -> None:
-    """Exchange a folder's recorded files for a draft's, around whatever else it holds.
+    """Replaces a folder's recorded files with a draft's, and leaves its other files alone.
 
     The old files go before the first new one comes, so a kill leaves an incomplete folder and never a mixed one.
     """

@@ -36,7 +36,7 @@ class Activity:
 
 
 Show = Callable[[Activity | None], None]
-"""Is given the innermost activity, or None when there is none."""
+"""A display, which is called with the innermost activity, or with None when there is none."""
 
 _activities: list[Activity] = []
 _displays: list[Show] = []
@@ -72,7 +72,7 @@ def report(detail: str) -> None:
 
 
 def counted(items: Iterable[T], total: int, unit: str) -> Iterator[T]:
-    """Yield the items, and report how many of them are done, after whatever the activity reports already."""
+    """Yields the items, and appends the count of those that are done to the current activity's detail."""
     outer = _activities[-1].detail if _activities else ""
     prefix = f"{outer}; " if outer else ""
     for done, item in enumerate(items):

@@ -11,7 +11,7 @@ class Stopped(Exception):
 
 
 def stop_arguments(step: int | None, with_score: bool = False) -> list[str]:
-    """The ranks' arguments for saving and stopping after a step, and for scoring the held-out rows there."""
+    """Returns the ranks' arguments to save and stop after `step` and, with `with_score`, to evaluate there."""
     score = ["--score-at-stop"] if with_score else []
     return [*score, "--stop-at-step", str(step)] if step else []
 
@@ -35,8 +35,5 @@ class StopRequest:
         self._signalled = True
 
     def is_made(self, look_at_file: bool) -> bool:
-        """Return whether this rank got a signal or, with `look_at_file`, whether the stop file exists.
-
-        One rank is enough to look at the file, because the ranks combine their answers.
-        """
+        """Whether this rank got a signal or sees the stop file. Ranks combine their answers, so only one need look."""
         return self._signalled or (look_at_file and self._run.stop_file.exists())

@@ -25,8 +25,8 @@ class Task:
     config_values: Mapping[str, Any] = field(default_factory=dict)
     """Set in the model's config before it is loaded."""
     check_model: Callable[[ModelSpec], None] | None = None
-    """Raises `UserError` for a model that cannot do the task, where its class would not say so clearly."""
+    """Raises `UserError` for a model that cannot do the task, if loading it would not give a clear error."""
     resolve_keys: Callable[[Job, ModelSpec], dict[str, Any]] | None = None
     """Decides the job's `auto` keys of `data` from its rows. Returns their values by dotted key."""
     by_rows: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """The parts that stand in for these under an objective that reads other rows, by `ObjectiveTraits.rows`."""
+    """The fields to replace for an objective that reads another kind of rows, by `ObjectiveTraits.rows`."""

@@ -29,7 +29,7 @@ _NOTICE = "a row may have any number of labels, or none (data.problem=multi-labe
 
 
 def _label_cell(row: dict[str, Any], column: str) -> Any:
-    """An empty cell says that no label applies, and a row without the column says nothing."""
+    """Returns a label's cell. An empty cell means that no label applies, but a row without the column is set aside."""
     if column not in row:
         raise SetAside("the label is missing")
     return row[column]

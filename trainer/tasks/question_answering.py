@@ -142,10 +142,7 @@ class QuestionEncoder(RowEncoder):
         return Encoded(ids, [IGNORED, IGNORED], 0, types, details)
 
     def encode_input(self, question: str, context: str) -> list[Encoded]:
-        """Encodes unlabelled windows.
-
-        `details["offsets"]` has each context token's character span, and None elsewhere.
-        """
+        """Encodes unlabelled windows. `details["offsets"]` has each context token's character span, or else None."""
         framed, _ = self._frame(question.strip(), context)
         return [self._window(framed, start, context) for start in self._starts(framed)]
 
@@ -244,7 +241,7 @@ class SpanPredictor(LogitsPredictor):
         return [SquadMetric()]
 
     def answer(self, windows: Sequence[tuple[Details, np.ndarray]]) -> Scored:
-        """The best span of any window, unless every window rates no answer higher."""
+        """Picks the best span of any window, unless "no answer" scores higher than it in every window."""
         score, text = max((_best_span(*window) for window in windows), key=lambda span: span[0])
         none = min(float(logits[:, details["null_position"]].sum()) for details, logits in windows)
         return {"prediction": text if score >= none else "", "score": round(score - none, 4)}

@@ -27,9 +27,9 @@ from shardrun.trainer.util.errors import UserError
 
 
 class RewardEncoder(RankedEncoder):
-    """Gives each reply one label, which marks its last token that is not padding. Transformers scores that one too.
+    """Gives each reply one label, which marks its last non-padding token: the one that Transformers scores too.
 
-    The mark stands one place after that token, so an example has one label more than it has tokens.
+    Labels are unshifted, so the mark is one position after that token, and an example has one more label than tokens.
     """
 
     reads_margin = True

@@ -195,7 +195,7 @@ def _check_model(spec: ModelSpec) -> None:
 
 
 def _resolve_keys(job: Job, spec: ModelSpec) -> dict[str, Any]:
-    """A language that the job leaves open is the one that its column is named after, in every file."""
+    """Resolves each `auto` language to the one that its column is named after, if all files agree."""
     tags = language_tags(spec.tokenizer.hf)
     roles = [role for role in ("source", "target") if tags and not getattr(job.data, f"{role}_language")]
 

@@ -46,7 +46,7 @@ _PROBLEM_TYPES = {"regression": "regression", "multi_label_classification": "mul
 
 
 class LabelledText(NamedTuple):
-    """One row. Its label is a class's name, or under the other problems several names or a number."""
+    """One row. Its label is a class's name, a list of names for multi-label, or a number for regression."""
 
     text: str
     pair: str | None
@@ -54,7 +54,7 @@ class LabelledText(NamedTuple):
 
 
 def with_text(row: dict[str, Any], columns: Roles, label: Any) -> LabelledText:
-    """The row's texts with its label. It is set aside if the text is empty or the label is None."""
+    """Pairs the row's texts with its label. Raises `SetAside` if the text is empty or the label is None."""
     text = joined_text(row, columns["text"])
     pair = joined_text(row, columns["text_pair"]) if "text_pair" in columns else None
     if not text or label is None:
@@ -87,7 +87,7 @@ def _read_any_label(row: dict[str, Any], columns: Roles) -> LabelledText:
 
 
 def _numbers_in(value: Any) -> list[str]:
-    """The items of a cell that may hold several numbers. A lone comma may be a decimal one, so it separates none."""
+    """Splits a cell that may hold several numbers. If it has no decimal point, a comma is taken for a decimal comma."""
     if isinstance(value := structured(value), list):
         return [str(item) for item in value]
     text = "" if value is None else str(value)
@@ -95,7 +95,7 @@ def _numbers_in(value: Any) -> list[str]:
 
 
 def _refuse_several_numbers(columns: Columns, label: tuple[str, ...], names: Sequence[str]) -> None:
-    """Raises `RowError` if each row's label is several amounts, which are no classes and too many for regression."""
+    """Raises `RowError` if each row's label is a vector of amounts, since regression learns only one number."""
     cells = [[item for name in label for item in _numbers_in(row.get(name)) if item] for row in columns.rows]
     cells = [each for each in cells if each]
     is_amount = len(label) > 1 and any(
@@ -220,7 +220,7 @@ class ClassPredictor(LogitsPredictor):
 
 
 class _LabelReader(ClassificationEncoder):
-    """Takes any label as it is written, for the look at the data that decides the problem."""
+    """Reads any label as it is written, for the survey that resolves `data.problem`."""
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"problem_type": self.config.problem_type}

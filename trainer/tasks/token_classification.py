@@ -65,10 +65,7 @@ def _read_spans(row: dict[str, Any], columns: Roles) -> _TaggedSentence:
 
 
 def as_iob2(tags: Sequence[str]) -> list[str]:
-    """Converts IOB1 tags to IOB2, in which every entity starts with `B-`.
-
-    IOB1 starts an entity with `I-`, unless one of the same type comes just before.
-    """
+    """Converts tags to IOB2, in which every entity starts with `B-`. IOB1 starts most entities with `I-`."""
     before = ["O", *tags]
     return [
         f"B{tag[1:]}" if tag.startswith("I-") and previous not in (tag, f"B{tag[1:]}") else tag
@@ -113,10 +110,7 @@ class TaggingEncoder(ClassEncoder):
         return framed, firsts
 
     def encode_input(self, words: Sequence[str]) -> list[Encoded]:
-        """Encodes unlabelled windows.
-
-        `details["word_ids"]` has each word's index at the one token that predicts it.
-        """
+        """Encodes unlabelled windows. `details["word_ids"]` has each word's index at the token that predicts it."""
         filler = self.tokenizer.hf.unk_token or "?"
         words = [word.strip() or filler for word in words]
         try:

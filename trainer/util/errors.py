@@ -25,11 +25,7 @@ class Exit(IntEnum):
 
 
 def install_command(extra: str) -> str:
-    """Return the pip command that installs one of shardrun's extras.
-
-    It uses this interpreter's pip, which finds shardrun installed, however it got there, and adds only the
-    extra.
-    """
+    """Returns the pip command for an extra. This Python's pip finds shardrun installed, and adds only the extra."""
     built_against_torch = {"flash", "causal-conv1d", "mamba-ssm"} & set(extra.split(","))
     flags = ["--no-build-isolation"] if built_against_torch else []
     return shlex.join([sys.executable, "-m", "pip", "install", *flags, f"shardrun[{extra}]"])

@@ -1,4 +1,4 @@
-"""The names that both a run folder and the code that finds a model's files need to know."""
+"""The names of files that both a run folder and the code that finds a model need to know."""
 
 TRAINING_CONFIG = "training_config.json"
 """The file with the job that made an export. Every export has it."""

@@ -15,7 +15,7 @@ _HARMLESS = ("Setting accelerator to CPU", "unauthenticated requests")
 
 
 def _stop_rounding_pinned_blocks() -> None:
-    """DeepSpeed pins its offloaded state in a few huge blocks, each of which torch would round up to a power of two."""
+    """Stops torch from rounding pinned blocks up to powers of two, since DeepSpeed's offloaded blocks are huge."""
     from importlib.metadata import version
 
     if tuple(map(int, version("torch").split(".")[:2])) >= _TORCH_WITH_EXACT_PINNING:
@@ -57,7 +57,7 @@ def quiet_libraries() -> None:
     for name in ("DeepSpeed", "huggingface_hub.utils._http"):
         logging.getLogger(name).addFilter(_matters)
     logging.getLogger("kernels").setLevel(logging.ERROR)  # bitsandbytes asks it for an inference-only kernel.
-    if not sys.warnoptions:  # These are for whoever calls the library.
+    if not sys.warnoptions:  # A FutureWarning is meant for shardrun's developers, not its users.
         warnings.simplefilter("ignore", FutureWarning)
 
 
@@ -68,9 +68,9 @@ def _leave_objects_behind() -> None:
 
 
 def exit_quickly() -> None:
-    """Spare the exit the seconds of collecting the libraries' objects. Call this before importing them.
+    """Skips garbage collection at exit, which takes seconds. Call this before importing the libraries.
 
-    Exit handlers run in reverse order, so theirs still run first, and can print.
+    Exit handlers run in reverse order, so the libraries' own still run first, and can print.
     """
     atexit.register(_leave_objects_behind)
 

@@ -1,7 +1,7 @@
-"""Finding tokens and passwords in text that others will read, such as a batch script or a report.
+"""Finds tokens and passwords in text that others will read, such as a batch script or a report.
 
-A secret is told by its own shape, by the name or command that it is given to, or by being the value of a secret
-variable in the environment. A value that the shell reads at run time, such as `$(cat ~/.token)`, is no secret.
+A secret is recognized by its format, by the name or command that it is given to, or as the value of a secret
+environment variable. A value that the shell reads at run time, such as `$(cat ~/.token)`, does not count.
 """
 
 import re
@@ -52,7 +52,6 @@ class Secret(NamedTuple):
 
 
 def is_secret_name(name: str) -> bool:
-    """Whether a variable or a key of this name holds a secret."""
     return bool(re.fullmatch(_NAME, name))
 
 

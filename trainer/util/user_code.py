@@ -18,10 +18,7 @@ from shardrun.trainer.util.errors import UserError
 
 
 def load_function(name: str) -> Callable[..., Any]:
-    """Import the user's module or run their file, and return the function. This can raise anything.
-
-    Modules are looked for in the working directory too.
-    """
+    """Imports the user's module, from the working directory too, or runs their file. Their code may raise anything."""
     module, _, function = name.rpartition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
@@ -50,7 +47,7 @@ def source_checksum(file: Path) -> str:
 
 
 def _imported_names(file: Path, module: str) -> Iterator[str]:
-    """The absolute name of all that a module imports anywhere in its code, which need not be modules."""
+    """Yields the absolute name of everything that a module imports, anywhere in its code. Not all are modules."""
     package = module if file.name == "__init__.py" else module.rpartition(".")[0]
     depth = len(package.split(".")) if package else 0
     with suppress(SyntaxError, ValueError):
@@ -63,7 +60,7 @@ def _imported_names(file: Path, module: str) -> Iterator[str]:
 
 
 def _own_modules(name: str, package: str) -> Iterator[tuple[str, Path]]:
-    """The name and file of each module that importing `name` runs, if it is in `package` or is not installed."""
+    """Yields the name and file of each module that importing `name` runs, except installed ones outside `package`."""
     top, *inner = name.split(".")
     try:
         spec = None if top in (*sys.stdlib_module_names, "shardrun") else find_spec(top)

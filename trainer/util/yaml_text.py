@@ -138,10 +138,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def _repair_pasted(text: str) -> str:
-    """Repair text pasted from a web page or a chat: code fences, non-breaking spaces and indenting tabs.
-
-    Values are left as they are.
-    """
+    """Removes the code fences, and repairs the indentation, of text that was pasted from a web page or a chat."""
     if fenced := re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL):
         text = fenced[1] + fenced[2]
     text = re.sub(

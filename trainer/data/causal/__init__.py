@@ -1,1 +1,1 @@
-"""Rows for causal language models. `detection` picks one of the `formats`, and `encoder` tokenizes its `records`."""
+"""Reads and tokenizes rows for causal language models: chats, prompts with completions, plain text and token ids."""

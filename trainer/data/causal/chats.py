@@ -38,7 +38,7 @@ _TEMPLATE_ARGS = "chat_template_kwargs"
 
 
 def _lift_tree(row: dict[str, Any]) -> dict[str, Any] | None:
-    """Where a row, or its `prompt`, is a user's message that holds its own `replies`: both as columns."""
+    """If the row or its `prompt` is a user's message with nested `replies`, makes columns of both. Otherwise None."""
     root = row if "replies" in row else keyed(row["prompt"])
     key = next((key for key in CONTENT_KEYS if key in root), None)
     if "replies" not in root or not key or ROLES.get(column_key(str(root.get("role")))) != "user":
@@ -48,11 +48,7 @@ def _lift_tree(row: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def lift_request(row: dict[str, Any]) -> dict[str, Any]:
-    """Makes columns of what some formats nest.
-
-    That is the `messages` and `tools` in the `input` of OpenAI's preference rows, and the prompt and the `replies`
-    at the root of a tree of messages.
-    """
+    """Moves nested fields up to the row: the `input` of OpenAI's preference rows, or the root of a tree of messages."""
     if ("replies" in row or isinstance(row.get("prompt"), dict)) and (lifted := _lift_tree(row)):
         return lifted
     request = structured(row.get("input")) if "preferred_output" in row else row.get("input")
@@ -160,7 +156,7 @@ class ChatReader:
         return results if results and not text else [*results, message | {"content": text}]
 
     def _answered(self, prompt: list[Message]) -> tuple[list[Message], int]:
-        """Adds the response to the prompt. Also returns the index of its first message, which is 0 for a whole chat."""
+        """Returns the prompt with the response appended, and the index at which the response starts."""
         row, columns = self._row, self._columns["response"]
         if columns == ("completions",) and is_scored(completions := structured(row.get("completions"))):
             reply = best_completion(completions, self._findings)
@@ -179,7 +175,7 @@ class ChatReader:
         return messages, len(prompt)
 
     def _unrepeated(self, prompt: list[Message], reply: list[Message]) -> list[Message]:
-        """What to put before a response that has a user's message, and so is usually the whole chat."""
+        """Returns what to put before a response that has a user's message: nothing, if it is the whole chat."""
         said = {message["content"].strip() for message in reply}
         repeated = [m["content"].strip() in said for m in prompt if m["content"].strip()]
         if all(repeated):

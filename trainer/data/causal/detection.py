@@ -40,7 +40,7 @@ KNOWN_COLUMNS = frozenset(
 
 
 def _continues(columns: Columns, prompt: str, response: str) -> bool:
-    """Whether most rows are written to be joined: a space or a line break stands where the two meet."""
+    """Whether the response continues the prompt's text, as it does if most rows have whitespace where the two meet."""
     if response == "canonical_solution":
         return True
     pairs = [(row.get(prompt), row.get(response)) for row in columns.rows]
@@ -51,7 +51,7 @@ def _continues(columns: Columns, prompt: str, response: str) -> bool:
 
 
 def messages_in(value: Any) -> list[Message] | None:
-    """The messages in a cell of a file's first rows, or None if they are faulty."""
+    """Reads the messages in a cell for format detection. Returns None if they are invalid."""
     try:
         return read_messages(value)
     except RowError:
@@ -59,7 +59,7 @@ def messages_in(value: Any) -> list[Message] | None:
 
 
 def _lacks_users(columns: Columns, name: str) -> bool:
-    """Whether a column of messages has replies alone, which are then rivals and no chat."""
+    """Whether a column holds only assistant messages, which makes it a list of rival replies and not a chat."""
     chats = [messages_in(row.get(name)) or [] for row in columns.rows]
     return all(message["role"] == "assistant" for chat in chats for message in chat)
 
@@ -80,7 +80,7 @@ def _messages_format(columns: Columns, messages: tuple[str, ...], tools: Roles) 
 
 
 def _rare_format(columns: Columns, tools: Roles) -> CausalFormat | None:
-    """The formats that are tried last, since their columns' names or values could also mean something else."""
+    """Tries the formats whose column names or values are ambiguous, and which therefore come last."""
     for name in _MESSAGES:
         if any(is_chat_without_roles(structured(row.get(name))) for row in columns.rows[:5]):
             return _messages_format(columns, (name,), tools)
@@ -91,7 +91,7 @@ def _rare_format(columns: Columns, tools: Roles) -> CausalFormat | None:
 
 
 def lifted(columns: Columns) -> Columns:
-    """The columns that the rows have after `lift_request`."""
+    """Returns the columns that the rows have after `lift_request`."""
     if all(lift_request(row) is row for row in columns.rows):
         return columns
     return Columns(map(lift_request, columns.rows), columns.given)

@@ -1,4 +1,8 @@
-"""Encodes chats, continuations, plain text and token ids as examples for a causal language model."""
+"""Encodes chats, continuations, plain text and token ids as examples for a causal language model.
+
+Plain text is cut into windows. Each starts with BOS or the previous window's last token, so every token is trained. A
+text file is first cut at blank lines into passages of about three windows, which count as its rows for the hold-out.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
@@ -42,7 +46,7 @@ Span = tuple[int, int]
 
 
 def _untrained(text: str, messages: list[Message], closing: str) -> list[Span]:
-    """The character spans of the messages of weight 0, which `train_on: all` leaves without labels."""
+    """Returns the character spans of the messages with weight 0, which get no labels even under `train_on: all`."""
     spans, at = [], 0
     for message in messages:
         content = message["content"].strip()
@@ -123,10 +127,9 @@ class CausalEncoder(RowEncoder):
         raw: bool = False,
         template_args: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """Tokenizes a prompt to generate from, exactly as in training.
+        """Tokenizes a prompt to generate from, exactly as in training. `template_args` are the row's own variables.
 
-        A string is taken for a user's message. With `raw`, or without a chat template, it is text to be
-        continued. `template_args` are a row's own variables for the template.
+        A string is a user's message. With `raw`, or without a chat template, it is text to be continued.
         """
         if isinstance(prompt, str) and (raw or self.tokenizer.template is None):
             return self._with_bos(self.tokenizer.ids(prompt)) or self._eos
@@ -174,8 +177,7 @@ class CausalEncoder(RowEncoder):
     def _located(self, text: str, spans: Sequence[Span], cut: bool = False) -> tuple[list[int], list[Span]]:
         """Tokenizes the text, and converts the spans from characters to tokens.
 
-        The text is tokenized in pieces wherever a token would cross a span's start and, with `cut`, at every
-        span's start.
+        If a token would cross a span's start, or always with `cut`, the text is split there before it is tokenized.
         """
         if not self.tokenizer.hf.is_fast:
             ids = self.tokenizer.ids(text)
@@ -248,9 +250,9 @@ class CausalEncoder(RowEncoder):
     def _chat_example(
         self, rendering: RenderedChat, template: ChatTemplate, whole: list[Message] | None
     ) -> tuple[Encoded | None, bool]:
-        """The example of one rendering, if a reply of it fits, and whether one does not.
+        """Returns a rendering's example, or None if no reply fits, and whether any reply was cut off.
 
-        With `whole`, which is the chat's messages, all of those are trained and not only the replies.
+        Under `train_on: all`, `whole` is the chat's messages, and all of them are trained.
         """
         spans = [(turn.start, turn.end) for turn, _ in rendering.replies]
         # Where a template ends no turn with a token, the model could otherwise never stop.

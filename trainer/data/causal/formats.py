@@ -38,7 +38,7 @@ def whole_numbers(row: Mapping[str, Any], column: str, length: int | None = None
 
 
 def _all_replies(chat: Chat) -> Assumption | None:
-    """That the chat's replies are to be imitated. None for the chosen side of a pair, which says so itself."""
+    """Returns the assumption that every reply should be trained, or None if the chat is the chosen side of a pair."""
     if chat.findings.paired:
         return None
     assumption = chat.findings.assumption()

@@ -23,7 +23,7 @@ def _verdict(value: Any) -> bool | None:
 
 
 def verdict_columns(row: Mapping[str, Any], taken: Collection[str]) -> list[str]:
-    """The columns outside `taken` that mark the row's reply as good. Raises `SetAside` if one marks it as bad."""
+    """Returns the columns outside `taken` that mark the reply as good. Raises `SetAside` if one marks it as bad."""
     verdicts = {name: _verdict(row[name]) for name in VERDICTS if name in row and name not in taken}
     if False in verdicts.values():
         raise SetAside(_MARKED)
@@ -54,7 +54,7 @@ def is_scored(value: Any) -> bool:
 
 
 def best_completion(completions: list[dict[str, Any]], findings: Findings) -> list[Message]:
-    """The reply with the highest score. Raises `SetAside` if no one reply has it."""
+    """Returns the reply with the highest score. Raises `SetAside` if there is a tie, or every score is 0."""
     findings.paired = True
     scores = [flag_value(keyed(item)["score"]) for item in completions]
     if None in scores:
@@ -73,10 +73,9 @@ def _said(message: Message) -> tuple[str, list[Any]]:
 
 
 def mask_shared_replies(messages: list[Message], rejected: Any, own_from: int) -> None:
-    """Gives weight 0 to the replies that the chosen chat shares with the `rejected` side: nobody preferred them.
+    """Gives weight 0 to the replies that the chosen chat shares with the `rejected` side, since nobody preferred them.
 
-    Where `rejected` does not repeat the history, the shared replies are those before the index `own_from`, or
-    else before the last turn.
+    If `rejected` does not repeat the history, the replies before `own_from`, or before the last turn, count as shared.
     """
     other_chat = whole_chat_in(rejected)
     others = [message for message in other_chat if message["role"] == "assistant"]

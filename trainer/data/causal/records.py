@@ -22,7 +22,7 @@ class Chat:
     used_columns: frozenset[str] = frozenset()
     """The columns whose values the chat holds."""
     has_verdict: bool = False
-    """Whether a column that is read calls the row a good one."""
+    """Whether a column such as `label` marks the row's reply as good."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Continuation:
     prompt: str
     completion: str
     notes: tuple[str, ...] = ()
-    """What the user is told was done to the row."""
+    """Messages for the user about how the row was changed."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ Record = Chat | Continuation | Document | Tokens
 
 
 def record_size(record: Record) -> int:
-    """The characters that must be tokenized at once. A document is tokenized in pieces, and so has none."""
+    """Returns how many characters must be tokenized at once. That is 0 for a document, which is tokenized in pieces."""
     if isinstance(record, Chat):
         return characters([record.messages, record.tools])
     return len(record.prompt) + len(record.completion) if isinstance(record, Continuation) else 0

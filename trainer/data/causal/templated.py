@@ -1,4 +1,4 @@
-"""Rows to which a chat template has been applied already, which must not be wrapped or ended a second time."""
+"""Handles rows that already have a chat template applied, so that they do not get a second one or a second EOS."""
 
 import re
 from collections.abc import Sequence
@@ -43,14 +43,14 @@ class TemplatedRows:
         return bool(earlier) and bool(re.fullmatch(_HEADER, prompt[last.end() :], re.IGNORECASE))
 
     def prompt_in(self, messages: Sequence[Message]) -> str | None:
-        """The text of a prompt that is one templated message. A system prompt before it must be part of it."""
+        """Returns the last message's text if it is a templated prompt that holds all earlier messages, or None."""
         text = messages[-1]["content"] if messages and messages[-1]["role"] == "user" else ""
         if not text or not self.is_templated(text):
             return None
         return text if all(each["content"].strip() in text for each in messages[:-1]) else None
 
     def as_continuation(self, chat: Chat) -> Continuation | None:
-        """The chat as a text to continue, if it is a templated prompt and its reply."""
+        """Converts a chat of a templated prompt and its reply to a `Continuation`. Returns None for any other chat."""
         reply = chat.messages[-1]
         if not is_lone_reply([reply]) or (prompt := self.prompt_in(chat.messages[:-1])) is None:
             return None
@@ -61,7 +61,7 @@ class TemplatedRows:
         return Continuation(prompt, text, (*chat.findings.notes, _AS_WRITTEN if is_own else _FOREIGN))
 
     def up_to_stop(self, record: Continuation) -> Continuation:
-        """Ends the completion with its first stop token, if the prompt is templated or only spaces follow that."""
+        """Cuts the completion after its first stop token, if the prompt is templated or only whitespace follows it."""
         text = record.completion
         find = text.find if self.is_templated(record.prompt) else partial(_find_at_end, text)
         if not (found := [(at, at + len(stop)) for stop in self._stops if (at := find(stop)) >= 0]):
@@ -77,9 +77,9 @@ class TemplatedRows:
         return replace(record, completion=text[:end], notes=notes)
 
     def without_typed_stops(self, chat: Chat) -> Chat:
-        """The chat without the stop tokens that close its replies, which the template is about to add.
+        """Strips the stop tokens that end the replies, since the template adds its own.
 
-        One that follows a word and a space is being spoken of, and stays.
+        A token that follows a word and a space stays, because the reply is then talking about that token.
         """
         messages = list(chat.messages)
         for index, message in enumerate(messages):

@@ -45,7 +45,7 @@ CallReader = Callable[[str, int], tuple[ParsedCall, int]]
 
 
 def write_calls(template: ChatTemplate, calls: Sequence[Call], text: str = "") -> str:
-    """The reply that holds these calls and this text, without its end-of-turn token. Raises `RowError`."""
+    """Renders a reply with these calls and this text, without its end-of-turn token. Raises `RowError`."""
     reply = {"role": "assistant", "content": text} | ({"tool_calls": list(calls)} if calls else {})
     messages = template.adapted([{"role": "user", "content": "Hello"}, reply], ())
     written = []
@@ -60,7 +60,7 @@ def write_calls(template: ChatTemplate, calls: Sequence[Call], text: str = "") -
 
 
 def _loose(literal: str) -> str:
-    """A pattern for the template's own text, with any spacing."""
+    """Returns a regex that matches a literal part of the template, with any whitespace and any call name or id."""
     pieces = (r"\s*".join(map(re.escape, piece.split())) for piece in _VARYING.split(literal))
     return r"\s*" + rf"\s*{_WORD}\s*".join(pieces) + r"\s*"
 
@@ -105,7 +105,7 @@ def _read_named_object(middle: str, text: str, at: int) -> tuple[ParsedCall, int
 
 
 def _plain_value(text: str) -> Any:
-    """A value that is written without quotes: JSON or a Python literal if it is one, and else the text."""
+    """Parses an unquoted value as JSON or as a Python literal. Returns the text itself if it is neither."""
     if not re.match(r"[\[{\d-]|[TtFfNn]\w{3,4}$", text):
         return text
     for parse in (json.loads, ast.literal_eval):
@@ -118,7 +118,7 @@ class _Pairs:
     """The `CallReader` of templates that write each argument as a key and a value."""
 
     def __init__(self, numbers: str, texts: str, endings: Sequence[str]) -> None:
-        """`numbers` and `texts` are a call's text after its name, and `endings` what may follow its last value."""
+        """Learns the syntax from two probe calls, with numbers and with texts. `endings` may follow a last value."""
         first, assign, separator, _ = re.split("|".join(map(str, (*_NUMBERS, _NUMBERS[_KEY]))), numbers)
         _, text_assign, text_separator, _ = re.split("|".join((*_TEXTS, _TEXTS[_KEY])), texts)
         self._quote = text_separator.removesuffix(separator) if text_assign != assign else None
@@ -182,7 +182,7 @@ class CallFormat:
         """What starts a plain reply, if that begins as a call does: `to=user` beside `to=TOOL`."""
 
     def _json_reader(self, text: str) -> tuple[int, int, CallReader] | None:
-        """For a call that is written with JSON: its start, its end and its reader."""
+        """Returns the start, the end and the reader of the probe call in `text`, or None if it is not JSON."""
         for value, start, end in _json_objects(text):
             names = [key for key, item in value.items() if item == _NAME]
             keys = [key for key, item in value.items() if structured(item) == _NUMBERS]
@@ -195,7 +195,7 @@ class CallFormat:
         return None
 
     def _next_call(self, text: str, at: int) -> int | None:
-        """Where the next call starts, after its opening. None if the text attempts no further one."""
+        """Returns the index just after the next call's opening, or None if the text starts no further call."""
         if self._marker:
             found = text.find(self._marker, at)
             return _expect(_loose(self._opening), text, found).end() if found >= 0 else None
@@ -225,7 +225,7 @@ class CallFormat:
 
 @lru_cache(maxsize=64)
 def call_format(template: ChatTemplate) -> CallFormat | None:
-    """The template's way of writing tool calls. None if it writes none, or in a form that cannot be read back."""
+    """Learns how the template writes tool calls. Returns None if it writes none, or they cannot be parsed back."""
     with suppress(RowError, ValueError):
         found = CallFormat(template)
         if found.parse(found.example) == [ParsedCall(_NAME, _NUMBERS)]:

@@ -35,7 +35,7 @@ def has_text_beside_calls(message: Message) -> bool:
 
 
 def with_marked_call(message: Message, mark: str) -> Message:
-    """The message without its text, and with `mark` before the name in its first call."""
+    """Returns the message with its text removed, and with `mark` put before the name of its first call."""
     first, *others = message["tool_calls"]
     function = {**first["function"], "name": mark + first["function"]["name"]}
     return {**message, "content": "", "tool_calls": [{**first, "function": function}, *others]}
@@ -46,7 +46,7 @@ def has_parallel_calls(messages: Sequence[Message]) -> bool:
 
 
 def _turns(message: Message, results: list[Message]) -> list[Message]:
-    """A turn for each of the message's calls, followed by the result that has its id or its place."""
+    """Gives each call a turn of its own, followed by its result. Results are matched by id, or else by position."""
     calls = message["tool_calls"]
     by_id = {result.get("tool_call_id"): result for result in results}
     answers = [by_id.pop(call["id"], None) if "id" in call else None for call in calls]

@@ -1,4 +1,4 @@
-"""Stops the clock of a chat template that writes today's date, so that no token depends on the day."""
+"""Gives a fixed date to a chat template that writes today's date, so that no token depends on the day."""
 
 from collections.abc import Mapping
 from datetime import date
@@ -15,7 +15,7 @@ _CODES = "aAbBcCdDeFGHIjmMpRSTuUVwWxXyY"
 
 
 def date_for(source: str, arguments: Mapping[str, Any]) -> date | None:
-    """The date that a template is given, or None if it does not ask for one. Raises `UserError`."""
+    """Returns the date to give a template, or None if the template uses none. Raises `UserError` for a bad date."""
     if "strftime_now" not in source:
         return None
     try:
@@ -26,10 +26,7 @@ def date_for(source: str, arguments: Mapping[str, Any]) -> date | None:
 
 @cache
 def stopped_clock(day: date) -> str:
-    """Jinja to put before a template, which defines `strftime_now` for the start of that day.
-
-    Transformers hands a template plain values only, so a Python function cannot take the place of its own.
-    """
+    """Returns Jinja that defines `strftime_now` for `day`. Transformers lets no Python function replace its own."""
     texts = [[f"%{code}", day.strftime(f"%{code}")] for code in _CODES]
     texts += [[f"%-{code[1]}", text.lstrip("0 ") or "0"] for code, text in texts]
     return (

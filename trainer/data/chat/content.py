@@ -83,7 +83,7 @@ def _read_reasoning(written: dict[str, Any], kind: str, findings: Findings) -> s
 
 
 def _read_part(written: dict[str, Any], content: Content, findings: Findings) -> str:
-    """Returns the text of one part, or adds to `content` what else it is."""
+    """Returns the text of one part. If the part is reasoning, a tool call or a result, it is added to `content`."""
     part = keyed(written)
     kind = _kind(part)
     if kind in _REASONING:
@@ -118,7 +118,7 @@ def _read_part(written: dict[str, Any], content: Content, findings: Findings) ->
 
 
 def read_content(value: Any, role: str, findings: Findings) -> Content:
-    """Reads the content of a message that has `role`. An object that is no part is written as JSON."""
+    """Reads the content of a message with this `role`. An object that is not a content part becomes JSON text."""
     if isinstance(value, dict) and keyed(value).get("type") == "text":
         value = [value]
     if role == "tool" and isinstance(value, list) and not all(map(_is_result_part, value)):

@@ -1,4 +1,4 @@
-"""What reading a chat finds out besides its messages."""
+"""Collects what reading a chat reveals besides its messages, such as unread keys and notes for the user."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
@@ -19,19 +19,19 @@ class WrittenTurn(NamedTuple):
 
 @dataclass
 class Findings:
-    """Is filled in while one row's messages and tools are read."""
+    """The readers fill this in as they go through one row's messages and tools."""
 
     keys: dict[tuple[str, bool], None] = field(default_factory=dict)
     """The message keys that hold a value, each with whether it was used, as an ordered set."""
     notes: list[str] = field(default_factory=list)
-    """What the user is told was done to the row."""
+    """Messages for the user about how the row was changed."""
     paired: bool = False
     """Whether the last reply was picked as the preferred one of several."""
     turns: list[WrittenTurn] = field(default_factory=list)
     unread: list[Field] = field(default_factory=list)
     """The unread fields of the message that is being read."""
     marked: bool = False
-    """Whether a message says itself whether it is trained."""
+    """Whether any message has a weight or a flag that says if it is trained."""
     untrained: Container[int] = ()
     """The indexes in `turns` of the messages that `data.columns.mask` leaves out. It is set before reading."""
 
@@ -45,7 +45,7 @@ class Findings:
                     self.unread += leaves(value, column_key(f"{prefix}{name}"))
 
     def assumption(self) -> Assumption:
-        """That every reply among the turns is to be trained, unless it is marked otherwise."""
+        """Returns the assumption that every reply should be trained, unless it is marked otherwise."""
         replies = [index for index, turn in enumerate(self.turns) if turn.role == "assistant"]
         spoken = [index for index, turn in enumerate(self.turns) if turn.role != "system"]
         lists = (range(len(self.turns)), spoken, replies)

@@ -1,4 +1,4 @@
-"""Reads the marks by which a message, or a part of its text, is left untrained."""
+"""Reads the flags that exclude a message, or a part of its text, from training."""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 from shardrun.trainer.data.readers.rows import RowError, keyed
 
 Segment = tuple[str, bool]
-"""A stretch of a reply's text, and whether it is trained."""
+"""A part of a reply's text, and whether it is trained."""
 
 FLAGS = {
     **dict.fromkeys(("loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "compute_loss"), 0),
@@ -16,7 +16,7 @@ FLAGS = {
 }
 """Other tools' spellings of `weight`, each with the value that means that the text is not trained."""
 OFFSET_KEYS = ("train_detail", "training_detail")
-"""Where Axolotl lists stretches of a message by their offsets, each with a flag."""
+"""The keys under which Axolotl lists character ranges of a message, each with a flag."""
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _NUMBER = re.compile(r"\d+\.?\d*")
 
@@ -28,7 +28,7 @@ def flag_value(value: Any) -> float | None:
 
 
 def part_flags(part: Mapping[str, Any]) -> dict[str, bool]:
-    """For each key that marks a part of a message: whether it lets the part be trained."""
+    """Maps each training flag on a content part to whether it lets that part be trained."""
     off = {"weight": 0, **FLAGS}
     return {
         key: flag_value(part[key]) != off[key]

@@ -73,7 +73,7 @@ def _preferred_candidate(candidates: Any, findings: Findings) -> Any:
 
 
 def _marks(segments: list[Segment], has_calls: bool) -> Message:
-    """The keys that leave the marked parts of a reply untrained."""
+    """Returns the `segments` or the `weight` to add to a reply so that its flagged parts are not trained."""
     trained = [is_trained for text, is_trained in segments if text.strip()]
     if all(trained):
         return {}
@@ -168,7 +168,7 @@ def _read_message(written: Any, findings: Findings) -> list[Message]:
 
 
 def _continues_turn(before: Message, message: Message) -> bool:
-    """Whether a message goes on with the turn of the one before, as a tool call does that is written on its own."""
+    """Whether a message belongs to the same turn as the one `before`, as a tool call right after a reply does."""
     if not before["role"] == message["role"] == "assistant":
         return False
     if before.get("name", message.get("name")) != message.get("name", before.get("name")):
@@ -229,12 +229,12 @@ def read_messages(value: Any, findings: Findings | None = None) -> list[Message]
 
 
 def has_own_prompt(reply: list[Message]) -> bool:
-    """Whether the messages of a reply are a whole chat, which starts with the conversation before the reply."""
+    """Whether a reply's messages are a whole chat, which includes the prompt."""
     return any(message["role"] == "user" for message in reply[:2])
 
 
 def whole_chat_in(reply: Any) -> list[Message]:
-    """The messages in a reply's cell if they are a whole chat. Otherwise empty, as they are if the cell is faulty."""
+    """Returns the messages in a reply's cell if they are a valid whole chat, and otherwise an empty list."""
     try:
         messages = read_messages(reply) if is_chat(structured(reply)) else []
     except RowError:

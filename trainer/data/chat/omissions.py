@@ -107,7 +107,7 @@ class _Skeleton:
 def _lost(
     template: ChatTemplate, shapes: tuple[_Shape, ...], tool_count: int
 ) -> dict[tuple[str, int | None], None]:
-    """What the template leaves out of chats of this shape, with the index of each one's message."""
+    """Returns what the template drops from chats of this shape, as an ordered set of (description, message index)."""
     skeleton = _Skeleton(shapes, tool_count)
 
     def written(end: int) -> set[str]:
@@ -129,12 +129,12 @@ def _lost(
                     continue
             lost[meaning, index] = None
     except RowError:
-        return {}  # The template wants something of the real texts, so only those can be looked for.
+        return {}  # The template refuses the marks, so only the real texts can be checked.
     return lost
 
 
 def _cut_texts(texts: Sequence[str], renderings: Sequence[str]) -> list[int]:
-    """The indexes of the texts that no rendering holds. A template may quote or escape them, but keeps their words."""
+    """Returns the indexes of the texts that no rendering holds. It compares words, as templates may escape text."""
     whole, at, cut = renderings[-1], 0, []
     for index, text in enumerate(texts):
         if (found := whole.find(text, at)) >= 0:
@@ -149,7 +149,7 @@ def _cut_texts(texts: Sequence[str], renderings: Sequence[str]) -> list[int]:
 def omissions(
     template: ChatTemplate, messages: Sequence[Message], tools: Tools, renderings: Sequence[str]
 ) -> list[str]:
-    """A note for each kind of thing that the `renderings` of a chat lack. `messages` are not yet adapted."""
+    """Returns a note for each kind of content that the `renderings` lack. `messages` are not yet adapted."""
     last = max(index for index, message in enumerate(messages) if is_trained_reply(message))
     messages = messages[: last + 1]
     lost = _lost(template, tuple(map(_shape, messages)), len(tools))

@@ -1,8 +1,7 @@
-"""Renders a chat as few times as it takes to hold each trained reply once, in the context that it is generated in.
+"""Renders a chat as few times as possible, so that each trained reply appears once, in the context it was made in.
 
-A reply is located by rendering the chat up to it, which for all the replies takes time quadratic in the chat's
-length. A long chat therefore takes two shortcuts that give the same examples: a reply is located from the one
-before it, and the replies that lie beyond the length limit are not located at all.
+A reply is located by rendering the chat up to it, which takes quadratic time over all replies. A long chat takes two
+shortcuts that give the same examples: it locates each reply from the one before, and skips those past the length limit.
 """
 
 from bisect import bisect_left
@@ -32,10 +31,10 @@ def _within_reach(
     indexes: list[int],
     fits: Callable[[str], bool],
 ) -> list[int]:
-    """Leaves out replies that cannot fit, and whose renderings no reply that fits would be trained in.
+    """Drops the replies past the length limit, except those whose rendering may also hold a reply that fits.
 
-    Templates shorten earlier turns when a user speaks. So the context grows steadily only from one user's message
-    to the next, and from reply to reply between two of them, and each is searched in turn.
+    Templates shorten earlier turns when a user speaks, so the context does not grow steadily. This bisects first over
+    the user's messages, and then over the replies between two of them, since each of those sequences does grow.
     """
 
     def is_beyond(end: int) -> bool:
@@ -48,17 +47,17 @@ def _within_reach(
         between = [index for index in indexes if start <= index < stop]
         fitting = between[: bisect_left(between, True, key=is_beyond)]
     except RowError:
-        return indexes  # Locating the replies reports it, if it matters to one.
+        return indexes  # If the error affects a reply, locating that reply raises it again.
     return sorted({*(index for index in indexes if index < start), *fitting, *between[-1:], indexes[-1]})
 
 
 def _chained_turns(
     template: ChatTemplate, messages: list[Message], tools: Tools, indexes: Sequence[int], text: str
 ) -> dict[int, Turn]:
-    """Locates replies in `text`, a rendering of the whole chat, for as long as each is found there.
+    """Locates each reply in `text`, a rendering of the whole chat, from the reply before it. Stops at the first miss.
 
-    Each reply is rendered in a short chat: the messages before the first reply, then those from the previous reply
-    on. It counts only if `text` has that same opening, and that same stretch where the previous reply starts.
+    Each reply is rendered in a short chat: the messages before the first reply, then those from the previous reply on.
+    It is found if `text` has the same opening, and the same text from the previous reply's start to this one's end.
     """
     turns: dict[int, Turn] = {}
     first = next(index for index, message in enumerate(messages) if index and message["role"] == "assistant")

@@ -1,7 +1,9 @@
 """Finds each reply in a rendered chat, for any chat template and without `{% generation %}` markers.
 
-A reply is what the template writes after the generation prompt, up to its end-of-turn token. What a template
-can and cannot write is learned by rendering small chats whose texts are easy to find again.
+A reply is what the template writes after the generation prompt, up to its end-of-turn token. What a template can write
+is learned by rendering small probe chats. If it closes a turn only by opening the next (GLM), the next role's token is
+trained. If it writes a reply's text after a call's result (Gemma 4), the text is trained before the call. If no special
+token ends a turn, the encoder trains EOS after the last reply.
 """
 
 import inspect
@@ -52,7 +54,7 @@ class Turn:
     start: int
     end: int
     note: str | None = None
-    """What the user must be told, if the reply could not be put after the generation prompt."""
+    """A warning for the user, if the reply does not follow the generation prompt."""
 
 
 def template_source(tokenizer: Any) -> str:
@@ -114,7 +116,9 @@ class ChatTemplate:
             self.end_of_turn, self.closing = self._next_role.strip(), self.closing + self._next_role
 
     def _opener(self, messages: Sequence[Message], following: Message, tools: Tools = ()) -> str:
-        """The special token, with any space before it, that `following` starts with after these messages."""
+        """Returns the special token that opens the message `following`, with any whitespace before it, or an empty
+        text.
+        """
         before, after = self._try(messages, tools).rstrip(), self._try([*messages, following], tools)
         rest = after[len(before) :] if before and after.startswith(before) else ""
         token = max(
@@ -124,7 +128,7 @@ class ChatTemplate:
 
     @cached_property
     def call_closing(self) -> str:
-        """What `closing` is after a tool call. It differs where the model stops by writing the next role's token."""
+        """The text that ends a tool call. It is `closing`, unless the model stops by writing the next role's token."""
         if not self._next_role or self._call_style is None:
             return self.closing
         *chat, result = styled_calls([_QUESTION, _CALLING, _RESULT], *self._call_style)
@@ -137,7 +141,7 @@ class ChatTemplate:
 
     @cached_property
     def _variables(self) -> frozenset[str]:
-        """The words in the template's source, less the names that Transformers keeps for itself."""
+        """The template's possible variables: the words in its source, except Transformers' own options."""
         options = set(inspect.signature(self._tokenizer.apply_chat_template).parameters) - {"documents"}
         words = frozenset(re.findall(r"\w+", template_source(self._tokenizer)))
         if self.today:
@@ -145,11 +149,10 @@ class ChatTemplate:
         return words - options - {"messages", "conversations", "self"}
 
     def ignored_arguments(self, names: Iterable[str]) -> list[str]:
-        """Those of the names that are no variables of this template."""
         return [name for name in names if name not in self._variables]
 
     def with_arguments(self, arguments: Mapping[str, Any]) -> "ChatTemplate":
-        """This template with further variables, which win over its own. Raises `RowError` if they break it."""
+        """Returns the template with these variables added or overridden. Raises `RowError` if they break it."""
         known = {name: value for name, value in arguments.items() if name in self._variables}
         try:
             return ChatTemplate(self._tokenizer, {**self._arguments, **known}) if known else self
@@ -199,9 +202,10 @@ class ChatTemplate:
 
     @cached_property
     def _call_opening(self) -> str:
-        """What starts a call, up to the tool's name, if the template writes a reply's text after the call's result.
+        """The text before a call's name, if the template writes a reply's text after the call's result. Otherwise
+        empty.
 
-        Gemma 4's does. The model has stopped by then, so it could never write that text.
+        Gemma 4's template does. The model has stopped by then, so it could never generate the text in that place.
         """
         if self._call_style is None:
             return ""
@@ -235,10 +239,7 @@ class ChatTemplate:
 
     @cached_property
     def _call_style(self) -> tuple[bool, bool] | None:
-        """Whether tool calls need their arguments as JSON text, and whether they need ids.
-
-        None if the template does not render tool calls.
-        """
+        """Whether tool calls need their arguments as JSON text, and whether they need ids. None if they are ignored."""
         for style in ((False, False), (False, True), (True, False), (True, True)):
             chat = styled_calls([_QUESTION, _CALLING, _RESULT], *style)
             text = self._try(chat, [_TOOL], prompt=True)
@@ -304,15 +305,14 @@ class ChatTemplate:
     def turn(self, messages: Sequence[Message], tools: Tools) -> tuple[Turn, str]:
         """Locates the last message as a reply to the others. Also returns the chat as the template renders it.
 
-        The turn's text differs from that rendering where the template drops reasoning or rewrites earlier
-        turns.
+        The turn's text differs from that rendering if the template drops reasoning or rewrites earlier turns.
         """
         prompt, written = self.prompt(messages[:-1], tools), self.render(messages, tools)
         text, start = written, len(prompt)
         reasoning = reasoning_of(messages[-1])
         off_prompt = not written.startswith(prompt)
         if off_prompt and messages[-2]["role"] == "tool" and self.moves_text(messages[:-1]):
-            # That text ends the prompt, and runs into the reply in the written chat. Without it the reply shows.
+            # The moved text runs into the reply in the rendered chat, so the reply is located without that text.
             bare = [{**each, "content": ""} if "tool_calls" in each else each for each in messages[:-1]]
             shown, _ = self.turn([*bare, messages[-1]], tools)
             text = prompt + shown.text[shown.start : shown.end]
@@ -349,7 +349,7 @@ class ChatTemplate:
         return Turn(text, start, end, note), written
 
     def _with_empty_reasoning(self, messages: Sequence[Message], tools: Tools, prompt: str) -> Turn | None:
-        """Where the prompt opens reasoning that the reply lacks: the reply in the form of one that has some."""
+        """Renders a reply with an empty reasoning block, for a generation prompt that opens one. None if that fails."""
         thinking = self._with_reasoning({**messages[-1], "reasoning_content": _THOUGHT})
         try:
             turn, _ = self.turn([*messages[:-1], thinking], tools)
@@ -362,7 +362,7 @@ class ChatTemplate:
 
     @cache  # noqa: B019 (a process has few templates)
     def _off_prompt_note(self, has_reasoning: bool) -> str:
-        """Says that a reply does not follow the generation prompt, and which switch of the template would mend that."""
+        """Warns that a reply does not follow the generation prompt, and names a template variable that fixes it."""
         reply = self._with_reasoning({**_ANSWER, "reasoning_content": _THOUGHT}) if has_reasoning else _ANSWER
         kind = "with" if has_reasoning else "without"
         note = f"a reply {kind} reasoning does not follow the template's generation prompt"
@@ -376,7 +376,7 @@ class ChatTemplate:
     def _realigned(
         self, messages: Sequence[Message], tools: Tools, prompt: str, written: str
     ) -> tuple[str, int]:
-        """Returns a text and the reply's start in it, where the rendered chat does not begin with the `prompt`."""
+        """Returns a text and the reply's start in it, for a rendering `written` that does not begin with `prompt`."""
         marked = self.render([*messages[:-1], _ANSWER], tools)
         head = marked[: min(marked.rfind(_MARK), shared_length(marked, written))]
         shared = shared_length(prompt, written)

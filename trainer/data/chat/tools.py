@@ -28,7 +28,7 @@ def _json_schema(value: Any) -> Any:
 
 
 def _function(written: dict[str, Any]) -> dict[str, Any]:
-    """A bare definition with its schema under `parameters`, and without the keys that only an API reads."""
+    """Returns a tool's definition with its schema under `parameters`, and without the keys that only an API reads."""
     function = {}
     for key, value in written.items():
         if key in _SCHEMA_KEYS and "parameters" not in written:

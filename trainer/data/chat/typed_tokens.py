@@ -31,9 +31,9 @@ def _marked(value: Any, pattern: re.Pattern[str]) -> Any:
 
 
 class TypedTokens:
-    """Which of a tokenizer's special tokens stay text in a message, and the tokenizer that keeps them so.
+    """Decides which special tokens stay text when a message spells them out, and tokenizes them that way.
 
-    `frame` is a plain chat as the template writes it. The `own` tokens are the job's, and are always tokens.
+    `frame` is a plain chat as the template writes it. `own` is `model.add_tokens`, which are always read as tokens.
     """
 
     def __init__(self, tokenizer: Any, frame: str, own: Collection[str]) -> None:
@@ -54,7 +54,7 @@ class TypedTokens:
         )
 
     def find(self, messages: Sequence[Message], tools: Sequence[Any]) -> list[str]:
-        """The special tokens that are typed in a chat."""
+        """Returns the special tokens that the chat's messages or tools spell out."""
         found = self._elsewhere.findall(str(tools)) if tools else []
         for message in messages:
             found += self._pattern(message).findall(message["content"] if len(message) == 2 else str(message))
@@ -64,7 +64,7 @@ class TypedTokens:
         return self._in_replies if message["role"] == "assistant" else self._elsewhere
 
     def marked(self, messages: Sequence[Message], tools: Sequence[Any]) -> tuple[list[Message], list[Any]]:
-        """The messages and the tools with `MARK` in each typed token. Tokenize what they render with `backend`."""
+        """Puts `MARK` inside each typed token of the messages and tools. Tokenize the result with `backend`."""
         if not self._tokenizer.is_fast:
             return list(messages), list(tools)
         marked = [_marked(each, self._pattern(each)) for each in messages]
@@ -81,7 +81,7 @@ class TypedTokens:
         return backend
 
     def stays_text(self, token: str) -> bool:
-        """Whether marking that token works. It does not where the token is also a word of the vocabulary."""
+        """Whether marking keeps this token as text. That fails if the token is also an ordinary vocabulary entry."""
         if not self._tokenizer.is_fast:
             return False
         ids = self.backend.encode(_marked(token, self._elsewhere), add_special_tokens=False).ids

@@ -16,7 +16,7 @@ def _balanced(job: Job, data: PreparedData) -> np.ndarray:
 
 
 def class_weights(job: Job, data: PreparedData) -> np.ndarray | None:
-    """The weights by class id, or None if the job has none. Raises `UserError` if they do not fit the classes."""
+    """Returns the weights by class id, or None if the job has none. Raises `UserError` for wrong labels."""
     given, names = job.train.class_weights, data.label_names
     if not given:
         return None

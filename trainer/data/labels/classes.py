@@ -91,10 +91,7 @@ class ClassEncoder(RowEncoder):
         return next((name for name in names if name.casefold() == written.casefold()), written)
 
     def label_id(self, name: str, label_ids: Mapping[str, int], scored: bool) -> int:
-        """The id of a class. An unknown class is an error in training data.
-
-        In a `scored` row it is `IGNORED`, so it adds no loss, and the metrics count it as missed.
-        """
+        """Returns a class's id. An unknown one raises `RowError` or, if `scored`, is `IGNORED` and counts as missed."""
         if name not in label_ids and not scored:
             raise RowError(f"the label {name!r} is not in data.labels ({listing(label_ids)}). Add it there")
         return label_ids.get(name, IGNORED)

@@ -1,4 +1,4 @@
-"""Telling from a classifier's training labels whether they are classes, sets of classes or numbers."""
+"""Detects from a classifier's training labels whether they are classes, sets of classes or numbers."""
 
 import re
 from collections import Counter
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from shardrun.trainer.util.errors import UserError
 
 SEPARATORS = "|;,"
-"""What may stand between the labels in one cell. The first that is present is the one."""
+"""The characters that may separate the labels in one cell. The first of them that occurs is used."""
 SEVERAL = "\0several"
 """Stands for a cell that plainly holds several labels, such as a list."""
 NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
@@ -18,7 +18,7 @@ _MAYBE_DECIMAL_COMMA = re.compile(r"-?[0-9]+(,[0-9]+)?")
 
 
 def _spaced_names(cells: Counter[str]) -> str | None:
-    """A cell such as `late rude`, if most cells with a space are made of words that are also whole cells."""
+    """Returns an example such as `late rude`, if most cells with a space consist of words that are also whole cells."""
     spaced = [cell for cell in cells if len(cell.split()) > 1]
     composed = [cell for cell in spaced if all(word in cells for word in cell.split())]
     is_usual = 2 * sum(cells[cell] for cell in composed) > sum(cells[cell] for cell in spaced)
@@ -26,7 +26,7 @@ def _spaced_names(cells: Counter[str]) -> str | None:
 
 
 def are_vectors(cells: Sequence[Sequence[str]]) -> bool:
-    """Whether each cell is as many numbers, which are amounts: some are fractions, or repeat within a cell."""
+    """Whether the cells are equally long vectors of amounts. Fractions or repeats show that they are not class ids."""
     if not cells or not all(len(cell) == len(cells[0]) > 1 for cell in cells):
         return False
     if not all(NUMBER.fullmatch(item) for cell in cells for item in cell):
@@ -39,10 +39,7 @@ def are_vectors(cells: Sequence[Sequence[str]]) -> bool:
 
 
 def separators_in(cells: Iterable[str], names: Sequence[str] = ()) -> str:
-    """The one separator that these cells use or, if they have none, all that others may use.
-
-    `names` are classes that are known to exist.
-    """
+    """Returns the separator that the cells use, or all `SEPARATORS` if they use none. `names` are known classes."""
     counts = Counter(cells)
     if found := next((each for each in SEPARATORS if any(each in cell for cell in counts)), None):
         return found
@@ -51,7 +48,6 @@ def separators_in(cells: Iterable[str], names: Sequence[str] = ()) -> str:
 
 
 def split_labels(text: str, separators: str = SEPARATORS) -> list[str]:
-    """The labels in a cell's text."""
     separator = (
         " " if _SPACED_NUMBERS.fullmatch(text) else next((each for each in separators if each in text), None)
     )
@@ -59,7 +55,7 @@ def split_labels(text: str, separators: str = SEPARATORS) -> list[str]:
 
 
 def _are_combinations(cells: Counter[str]) -> bool:
-    """Whether most cells with a separator are made of labels that other cells have too, unlike `Food, Drink`."""
+    """Whether most joined cells have parts that occur in other cells too. If not, `Food, Drink` is one class."""
     separators = separators_in(cells)
     parts = {cell: set(split_labels(cell.casefold(), separators)) for cell in cells}
     uses = Counter(part for found in parts.values() for part in found)
@@ -69,17 +65,14 @@ def _are_combinations(cells: Counter[str]) -> bool:
 
 
 def _are_mostly_amounts(cells: Counter[str]) -> bool:
-    """Whether the cells are fractions but for a few, such as `n/a`, which must not make classes of them all."""
+    """Whether nearly all cells are numbers with some fractions, so that a stray `n/a` does not make them classes."""
     numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
     fractions = sum(not float(cell).is_integer() for cell in numbers)
     return fractions > 2 and len(numbers) >= _AMOUNTS_PER_OTHER * (len(cells) - len(numbers))
 
 
 def detect_problem(cells: Counter[str], names: Sequence[str], models_problem: str | None) -> str:
-    """The value of `data.problem` for these label cells.
-
-    `names` is `data.labels`, and `models_problem` is the problem of a model that is a classifier already.
-    """
+    """Decides `data.problem`. `names` is `data.labels`, and `models_problem` is that of a trained classifier."""
     if SEVERAL in cells:
         return "multi-label"
     if names:
@@ -98,7 +91,7 @@ def detect_problem(cells: Counter[str], names: Sequence[str], models_problem: st
         if fractions or models_problem == "regression":
             return "regression"
     elif _are_mostly_amounts(cells):
-        return "regression"  # Which then names the first row that has no number.
+        return "regression"  # Its encoder then reports the first row that has no number.
     elif all(map(_MAYBE_DECIMAL_COMMA.fullmatch, cells)):
         example = next(cell for cell in cells if "," in cell)
         raise UserError(

@@ -34,7 +34,7 @@ def _is_alone(character: str) -> bool:
 
 
 def word_places(text: str) -> list[tuple[int, int]]:
-    """Where each word starts and ends. A punctuation mark, or a character of an unspaced script, is one by itself."""
+    """Returns each word's start and end. A punctuation mark, or a character of a script without spaces, is one word."""
     places: list[tuple[int, int]] = []
     for at, character in enumerate(text):
         if character.isspace():
@@ -78,7 +78,7 @@ def _span(item: Any, text: str) -> Span:
 
 
 def tagged_words(text: str, items: list[Any]) -> tuple[list[str], list[str], bool]:
-    """The text's words, their tags, and whether a word had to be cut because a span starts or ends inside it."""
+    """Returns the text's words, their tags, and whether a word was split because a span starts or ends inside it."""
     spans = sorted({_span(item, text) for item in items})
     for first, second in pairwise(spans):
         if second.start < first.end:

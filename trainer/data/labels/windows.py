@@ -45,10 +45,7 @@ def frame(tokenizer: Any, text: str, question: str | None = None) -> Framed:
 
 
 def window_overlap(encoder: RowEncoder) -> int:
-    """The tokens that neighbouring windows share: `data.stride` or its default.
-
-    Raises `UserError` if the stride is too large, or the tokenizer gives no character offsets.
-    """
+    """Returns the overlap of windows in tokens. Raises `UserError` for too large a stride, or for a slow tokenizer."""
     if not encoder.tokenizer.hf.is_fast:
         raise UserError(
             f"{encoder.job.task} needs a tokenizer that gives character offsets, and that of "

@@ -1,7 +1,5 @@
 """Reads rows that compare replies, for the preference objectives and reward models.
 
-`layouts` finds where a row keeps its replies. `rankings` finds which of them are preferred. `ranked` reads a
-prompt with several replies, and `unpaired` one reply with a verdict. Both hand each reply to the causal-lm readers as
-a row of its own, so every chat format works here too. `encoders` tokenizes the results, and `notices` warns of data
-that will teach the wrong thing.
+`ranked` reads a prompt with several replies, and `unpaired` reads one reply that is marked good or bad. Both hand each
+reply to the causal-lm readers as a row of its own, so every chat format works here too. `encoders` tokenizes them.
 """

@@ -1,4 +1,4 @@
-"""The row encoders of the objectives that learn from more than a reply to imitate."""
+"""The row encoders for ranked replies, unpaired replies, and the rows of the user's own objective."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -43,7 +43,7 @@ def _with_prompt_labels(example: Encoded) -> Encoded:
 class RankedEncoder(CausalEncoder):
     """Gives one group for a row: an example for each reply, the best first, with the same prompt in each.
 
-    Where some replies are equally good, the group's `levels` column has each one's place, from 0.
+    If some replies are tied, the group's `levels` column holds the rank of each reply, from 0.
     """
 
     known_columns = CausalEncoder.known_columns | layouts.KNOWN_COLUMNS
@@ -90,7 +90,7 @@ class RankedEncoder(CausalEncoder):
             super().check_size(record.record if isinstance(record, UnpairedReply) else record)
 
     def side(self, record: Record, scored: bool) -> EncodedRow:
-        """Encodes one reply with its prompt, as a single example. Only token ids are ever cut."""
+        """Encodes one reply with its prompt as one example. If too long, token ids are cut, and text is set aside."""
         row = CausalEncoder.encode(self, record, {}, scored)
         if len(row.examples) > 1:
             raise SetAside(_REWRITTEN)
@@ -188,7 +188,7 @@ class UnpairedEncoder(RankedEncoder):
 
 @dataclass(frozen=True)
 class _WholeRows:
-    """A format for the user's objective, which sees every column, so that no verdict sets a row aside."""
+    """Wraps a format for the user's objective, which sees every column, so a bad verdict must not set a row aside."""
 
     inner: RowFormat
     notice: str | None = None
@@ -243,5 +243,5 @@ def _compared_format(columns: Columns) -> RowFormat:
 
 
 def holds_compared_chats(job: Job) -> bool:
-    """`holds_chats`, for a job whose rows may compare replies or mark them good or bad."""
+    """Whether any of the job's data needs a chat template, for a job whose rows may be ranked or unpaired."""
     return holds_chats(job, _compared_format)

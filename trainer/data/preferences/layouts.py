@@ -37,11 +37,11 @@ class Apart(NamedTuple):
     """A row's replies, and the rest of it."""
 
     shared: dict[str, Any]
-    """The other columns, among which is the prompt unless each reply is a whole chat."""
+    """The other columns. They include the prompt, unless each reply is a whole chat."""
     replies: list[Any]
-    """As they are written, and in that order: each a text, a message or a list of messages."""
+    """The replies in the row's order, unparsed. Each is a text, a message or a list of messages."""
     scores: list[float]
-    """One for each reply, from where it stands. The higher is the preferred."""
+    """The score that each reply's position implies. Higher is better."""
     order: Assumption
     is_certain: bool = False
     """Whether the row's own names say which reply is preferred, as `rejected` does."""
@@ -50,7 +50,7 @@ class Apart(NamedTuple):
 
 
 def _reply_cell(value: Any) -> Any:
-    """A cell's value. An object of parallel lists, which is how `datasets` stores a list of objects, becomes that."""
+    """Parses a cell. An object of parallel lists, which is how `datasets` stores them, becomes a list of objects."""
     value = structured(value)
     lists = keyed(value) if isinstance(value, dict) else {}
     sizes = {len(each) if isinstance(each, list) else 0 for each in lists.values()}
@@ -79,13 +79,13 @@ def _candidates(chat: Any) -> list[Any]:
 
 
 def sibling_ending(name: str) -> str:
-    """The digit or letter by which a column such as `response_1` or `answer_b` differs from others, or ""."""
+    """Returns the digit or letter that ends a column name such as `response_1` or `answer_b`, or an empty text."""
     found = _ENDING.search(name)
     return found[0] if found else ""
 
 
 def sibling_replies(columns: Columns) -> list[str]:
-    """The first columns of texts or messages whose names differ only in their endings, if there are any."""
+    """Returns the text columns whose names differ only in their endings. Of several sets, the longest wins."""
     families: dict[str, list[str]] = {}
     for name in columns.names:
         if sibling_ending(name) and any(
@@ -106,7 +106,7 @@ def listed_replies(columns: Columns) -> str | None:
 
 
 def find_layout(columns: Columns, rivals_in_columns: bool) -> Roles | None:
-    """The columns that hold the replies, by role, or None if these rows compare none. Raises `RowError`.
+    """Returns the columns that hold the replies by role, or None if the rows compare none. Raises `RowError`.
 
     With `rivals_in_columns`, several columns in the role `response` each hold a reply, and are not joined.
     """
@@ -142,7 +142,7 @@ def _beside_reply(item: Any, path: str) -> Iterator[Field]:
 
 
 def _can_name(value: Any) -> bool:
-    """Whether a winner with this value means the reply that has it, and is no index or flag."""
+    """Whether a value can serve as a reply's name, because it cannot be mistaken for an index or a flag."""
     return as_number(value) is None or reply_name(value) in ("t", "f")
 
 
@@ -152,7 +152,7 @@ def _order(
     fields: Sequence[Sequence[Field]] = (),
     stated: bool = False,
 ) -> Assumption:
-    """That the replies stand from best to worst. `columns` or `fields` has an entry for each."""
+    """Returns the assumption that the replies are ordered from best to worst, with the names that each may go by."""
     count = len(replies)
     names = [
         {reply_name(reply)} if isinstance(reply, str) and _can_name(reply) else set() for reply in replies
@@ -178,7 +178,7 @@ def _best_first(count: int) -> list[float]:
 
 
 def _unwrapped(item: Any, name: str) -> tuple[Any, dict[tuple[str, bool], None]] | None:
-    """The reply in an item, and the keys of the object that holds it. None for an object that holds none."""
+    """Returns the reply in a list's item and the item's keys, or None if the item is an object without a reply."""
     if not isinstance(item, dict) or is_chat(values := keyed(item)):
         return item, {}
     if not (reply_key := next((key for key in _REPLY_KEYS if key in values), None)):
@@ -226,7 +226,7 @@ def replies_in(value: Any) -> list[Any]:
 
 
 def count_replies(row: Mapping[str, Any], layout: Roles) -> int:
-    """The number of replies in a row, found without reading any."""
+    """Counts the replies in a row without reading them."""
     lists = [_reply_cell(row.get(name)) for name in layout.get("replies", ())]
     sides = [replies_in(row.get(name)) for role in ("chosen", "rejected") for name in layout.get(role, ())]
     offered = _candidates(structured(row.get("messages"))) if "candidates" in layout else []

@@ -24,7 +24,7 @@ def length_notices(split: Split) -> list[str]:
 
 
 def balance_notices(split: Split, desirable_weight: float, undesirable_weight: float) -> list[str]:
-    """Warns if the good and the bad rows do not weigh about the same in all."""
+    """Warns if the total weights of the good and the bad rows are far apart."""
     good = sum(split.details(index)["columns"]["desirable"] for index in range(len(split)))
     bad = len(split) - good
     if not good or not bad:

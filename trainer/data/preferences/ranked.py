@@ -1,4 +1,4 @@
-"""The row format of a prompt with several replies, of which some are preferred to others."""
+"""Reads a prompt with several ranked replies. The messages that all sides share are the prompt, and are not scored."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -55,7 +55,7 @@ class Replies:
 
     sides: Sequence[Record]
     scores: Sequence[float]
-    """One for each side. The higher is the preferred."""
+    """The score of each side. Higher is better."""
     margin: float | None = None
     """By how much a reward model should prefer one to another."""
     fields: RowFields = field(default=RowFields({}))
@@ -63,14 +63,14 @@ class Replies:
 
 
 def replying(prompt: list[int], reply: list[int]) -> Tokens:
-    """The record of a prompt's and a reply's ids. Raises `SetAside` if none of the reply can be predicted."""
+    """Joins a prompt's and a reply's ids into a record. Raises `SetAside` if no token of the reply can be predicted."""
     if not reply or len(prompt + reply) < 2:
         raise SetAside("there is no reply to train on")
     return Tokens(prompt + reply, [IGNORED] * len(prompt) + reply)
 
 
 def scoring_from(chat: Chat, start: int) -> Chat:
-    """The chat with none of the messages before the index `start` trained."""
+    """Returns the chat with weight 0 on every reply before the index `start`."""
     prompt = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in chat.messages[:start]]
     return replace(chat, messages=prompt + chat.messages[start:])
 
@@ -81,7 +81,7 @@ def _said(message: Message) -> tuple[Any, ...]:
 
 
 def _after_shared_start(chats: Sequence[Chat]) -> list[Chat]:
-    """Makes the messages that all the chats share their prompt."""
+    """Leaves the leading messages that all the chats share untrained, so that only what follows is scored."""
     said = [[_said(message) for message in chat.messages] for chat in chats]
     start = shared_length(*said)
     if all(len(each) == start for each in said):
@@ -95,7 +95,7 @@ def _after_shared_start(chats: Sequence[Chat]) -> list[Chat]:
 
 
 def _continuations(texts: Sequence[str]) -> list[Record]:
-    """Cuts texts that each hold the prompt too: at the last turn that they share, or else the last whole word."""
+    """Splits texts that each include the prompt, at the last turn that they share or else at the last shared word."""
     shared = texts[0][: shared_length(*texts)]
     end = shared.rfind(_TURN) + len(_TURN) if _TURN in shared else max(0, *map(shared.rfind, " \n"))
     if not all(text[end:].strip() for text in texts):
@@ -111,7 +111,7 @@ class RankedFormat:
     layout: Roles
     """Where the replies are, as `find_layout` gives it."""
     reply_format: CausalFormat | None
-    """How the rest of a row and one reply make a causal-lm row. None if each reply is a text with its prompt."""
+    """The format that reads one reply with the rest of its row. None if each reply's text includes its prompt."""
     reads_margin: bool = False
     ranking: Ranking = field(default=Ranking())
     notice: str | None = None
@@ -207,7 +207,7 @@ def _is_object(value: Any) -> bool:
 
 
 def _prompt_error(columns: Columns, sides: Columns) -> RowError:
-    """The error for replies whose prompt is in no column of a known name. It names the likeliest column."""
+    """Makes the error for rows with no known prompt column. It suggests the column with the most text."""
 
     def size(name: str) -> int:
         values = (value for row in sides.rows for _, value in leaves(row.get(name), ""))
@@ -266,7 +266,7 @@ def _reply_format(columns: Columns, layout: Roles, parts: Sequence[Apart]) -> Ca
 def detect_ranked(
     columns: Columns, reads_margin: bool = False, rivals_in_columns: bool = False
 ) -> RankedFormat | None:
-    """The format of a file whose rows compare replies, or None if they do not. Raises `RowError`.
+    """Returns the format of a file whose rows compare replies, or None if they do not. Raises `RowError`.
 
     Several columns in the role `response` are rival replies if the job ranks them, or with `rivals_in_columns`.
     """
@@ -302,7 +302,7 @@ def _would_misread(found: CausalFormat, columns: Columns) -> bool:
 
 
 def detect_supervised(columns: Columns) -> CausalFormat:
-    """`detect_format`, with an error that names `objective` for rows that only a preference objective can read."""
+    """Calls `detect_format`, but suggests `objective=dpo` for rows that only a preference objective can read."""
     compared = RowError("these rows compare replies. To learn from that, set objective=dpo")
     try:
         found = detect_format(columns)

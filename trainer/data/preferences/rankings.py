@@ -23,10 +23,10 @@ NO_PREFERENCE = "no reply is preferred to another"
 
 
 class Scores(NamedTuple):
-    """What a row says of its replies."""
+    """The scores that a row gives its replies."""
 
     values: Sequence[float | None]
-    """One for each reply, or None for one without a score. The higher is the preferred."""
+    """The score of each reply, or None if it has none. Higher is better."""
     paths: Sequence[str] = ()
     """The fields that they were read from. Empty if the row has nothing but its order to go by."""
 
@@ -39,7 +39,7 @@ def number_in(value: Any, what: str) -> float:
 
 
 def _score(values: Sequence[Any], name: str) -> float | None:
-    """One reply's score: the mean, if several people gave one. A minus before the `name` prefers the lowest."""
+    """Returns the mean of one reply's scores. It is negated for a rank, or if `name` starts with a minus."""
     path = name.removeprefix("-")
     numbers = [number_in(each, f"a reply's {path!r}") for each in values if column_key(each) not in _NO_SCORE]
     if not numbers:
@@ -48,7 +48,7 @@ def _score(values: Sequence[Any], name: str) -> float | None:
 
 
 def _known_scores(row: Mapping[str, Any], replies: str) -> str | None:
-    """The path of a list's scores, where their name leaves no doubt about their sense."""
+    """Returns the path of the replies' scores, if they have a name such as `rating` whose direction is certain."""
     for key in _SCORE_KEYS:
         if any(item_values(row, f"{replies}.{key}") or ()):
             return f"{replies}.{key}"
@@ -61,11 +61,11 @@ class Ranking:
     """Where a file says which replies are preferred."""
 
     replies: str | None = None
-    """The column of a list of replies, in and beside which scores are looked for by their usual names."""
+    """The column that lists the replies. Scores with a usual name are looked for in its items and beside it."""
     given: tuple[str, ...] = ()
     """The paths of `data.columns.score`: one for all the replies, or one for each."""
     found: str | None = None
-    """The scores that the first rows have under a usual name. A later row may then not go without."""
+    """The path at which the first rows have scores with a usual name. A later row without scores is set aside."""
     winner: str | None = None
     first_number: int = 0
     """The number by which the winner's column calls the first reply."""

@@ -1,4 +1,4 @@
-"""The row format of one reply with a verdict on it: good or bad."""
+"""Reads rows that hold one reply, marked good or bad. Only what follows the user's last message is scored."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class UnpairedReply(NamedTuple):
 
 
 def without_verdicts(row: dict[str, Any], *others: str) -> dict[str, Any]:
-    """The row without the columns by which the causal-lm readers would set a bad reply aside."""
+    """Removes the verdict columns from a row, so that the causal-lm readers do not set a bad reply aside."""
     return {name: value for name, value in row.items() if name not in (*VERDICTS, *others)}
 
 

@@ -1,4 +1,4 @@
-"""How far the tokenizing of a split has come, so that an interrupted preparation goes on from there."""
+"""Records how many rows of a split are tokenized, so that an interrupted preparation can continue from there."""
 
 import json
 import time
@@ -16,10 +16,7 @@ SAVE_SECONDS = 2.0
 
 
 class Bookmark(ExitStack):
-    """Opens the writers for a survey's rows, after what an earlier attempt wrote and recorded, if that is intact.
-
-    `names` gives the split for each use of a row, `KEPT` or `HELD_OUT`.
-    """
+    """Opens a writer for each split, after any intact earlier work. `names` maps `KEPT` and `HELD_OUT` to splits."""
 
     def __init__(self, folder: Path, survey: Survey, names: dict[int, str]) -> None:
         super().__init__()
@@ -44,7 +41,7 @@ class Bookmark(ExitStack):
         }
 
     def advance(self, rows: int) -> None:
-        """Counts more rows as written, with their events, and now and then records that."""
+        """Counts more rows as written, and saves the bookmark every few seconds. Record the rows' events first."""
         self.rows += rows
         if time.monotonic() - self._saved_at >= SAVE_SECONDS:
             writers = {name: writer.state() for name, writer in self.writers.items()}

@@ -1,7 +1,7 @@
-"""The refusals of rows that can be read, but perhaps wrongly or at too great a cost.
+"""Doubts: errors for rows that can be read, but perhaps wrongly or at too great a cost.
 
-They stop a new run. A run that has begun has trained on those rows already, and the fingerprint of its examples shows
-whether they are still the same. So it can be resumed and scored.
+A doubt stops a new run. For a run that has already trained on those rows it is only a notice, so that the run can be
+resumed and scored. The fingerprint of its examples shows whether they are still the same.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _MOST_KEPT = 5
 
 @dataclass
 class Doubts:
-    """Raises each refusal, or keeps it if the rows are those of a run that has begun."""
+    """Raises each doubt as a `UserError` or, if they `are_waived` for a run that has begun, collects it as a notice."""
 
     are_waived: bool = False
     messages: list[str] = field(default_factory=list)
@@ -29,7 +29,7 @@ class Doubts:
 
     @contextmanager
     def about(self, origin: str) -> Iterator[None]:
-        """Takes a `RowError` for a doubt about the row at `origin`."""
+        """Turns a `RowError` in the block into a doubt about the row at `origin`."""
         try:
             yield
         except RowError as error:

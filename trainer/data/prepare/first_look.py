@@ -1,4 +1,4 @@
-"""A first look at the training rows, for the keys that a job leaves to its data."""
+"""Reads the training rows before they are prepared, to resolve the `auto` keys that depend on them."""
 
 import json
 from collections.abc import Callable
@@ -13,9 +13,9 @@ from shardrun.trainer.run.cache import recall, remember
 def decide_from_rows(
     encoder: RowEncoder, decide: Callable[[Survey], dict[str, Any]], only_formats: bool = False
 ) -> dict[str, Any]:
-    """Reads `data.train` without tokenizing it, and returns the dotted keys that `decide` makes of it. Cached.
+    """Surveys `data.train` without tokenizing it, and returns the dotted keys that `decide` resolves. It is cached.
 
-    With `only_formats`, just each file's first rows are read, and the survey has nothing but its `formats`.
+    With `only_formats`, only each file's first rows are read, and the survey has nothing but its `formats`.
     """
     survey = Survey(encoder, encoder.job.data.train, "train", Doubts(encoder.run_has_begun))
     settings = json.dumps(encoder.settings(), default=str)

@@ -1,4 +1,4 @@
-"""Which rows are held out for evaluation: a pure function of the rows' classes and `data.seed`."""
+"""Picks the rows to hold out, from their classes and `data.seed` alone. A row's windows always stay together."""
 
 import numpy as np
 
@@ -6,7 +6,6 @@ _AUTO_SHARE, _AUTO_ROWS = 0.05, 1000
 
 
 def held_out_count(size: int | float | str, rows: int) -> int:
-    """How many of `rows` a value of `data.eval_size` holds out."""
     if isinstance(size, str):
         return min(int(rows * _AUTO_SHARE), _AUTO_ROWS)
     return size if isinstance(size, int) else max(round(size * rows), size > 0)
@@ -18,10 +17,10 @@ def shuffled(rows: np.ndarray, seed: int) -> np.ndarray:
 
 
 def stratified(order: np.ndarray, classes: np.ndarray, held: int) -> np.ndarray:
-    """Reorders shuffled rows so that the first `held` take their share of each class. `classes` goes by row.
+    """Reorders shuffled rows so that the first `held` have a fair share of each class. `classes` has each row's class.
 
-    Each class gets one row before any gets two, and keeps one for training. Further rows go by Webster's
-    method: the k-th row of a class of n has the turn (k - 1/2) / n.
+    Each class gives one row before any gives two, and keeps one for training. Further rows are ordered by Webster's
+    method: the k-th row of a class of n has the priority (k - 1/2) / n, and the lowest goes first.
     """
     _, own, sizes = np.unique(classes[order], return_inverse=True, return_counts=True)
     by_class = np.argsort(own, kind="stable")

@@ -42,7 +42,7 @@ def _in_sources(survey: Survey) -> Iterator[str]:
 
 
 def idle_before_reading(job: Job, surveys: Sequence[Survey]) -> Iterator[str]:
-    """A message for each key that the task, or the kind of files, leaves without effect."""
+    """Yields an error message for each key that has no effect on this task or on this kind of file."""
     data = job.data
     for key in _TASK_KEYS:
         if _is_set(data, key) and key not in surveys[0].encoder.own_keys:
@@ -71,7 +71,7 @@ def _absent_fields(job: Job, surveys: Sequence[Survey]) -> Iterator[str]:
 
 
 def idle_after_reading(job: Job, surveys: Sequence[Survey]) -> Iterator[str]:
-    """A message for each key that the rows leave without effect. The surveys must have been taken."""
+    """Yields an error message for each key that has no effect on these rows. Call `Survey.take` first."""
     yield from _absent_fields(job, surveys)
     formats = [each for survey in surveys for each in survey.formats.values()]
     if job.data.system and not any("chat" in each.kind for each in formats):
@@ -95,6 +95,6 @@ def idle_after_reading(job: Job, surveys: Sequence[Survey]) -> Iterator[str]:
 
 
 def refuse_idle_keys(encoder: RowEncoder, messages: Sequence[str]) -> None:
-    """Raises `UserError` with the first message. A run that has begun may change no key, so it goes on as it is."""
+    """Raises `UserError` with the first message, unless the run has begun, since a resume could not remove the key."""
     if messages and not encoder.run_has_begun:
         raise UserError(messages[0])

@@ -87,6 +87,6 @@ class SourceChecker:
         )
 
     def finish(self) -> None:
-        """Raises `UserError` if a field that was not read could overturn how the rows were."""
+        """Raises `UserError` if an unread field may contradict how the rows were read."""
         if refusal := self._unread.refusal(self.paths):
             self._doubts.add(refusal)

@@ -18,7 +18,7 @@ _KINDS = {"train": ("train",), "eval": ("eval", "test"), "test": ("test",)}
 
 
 def split_column(columns: Columns) -> str | None:
-    """The path of the field that may divide a file: the one that the job names, or else a free `split`."""
+    """Returns the field that may name each row's split: `data.columns.split`, or else a `split` column with no role."""
     if columns.split:
         is_present = any(value_at(row, columns.split) is not None for row in columns.rows)
         return columns.split if is_present else None

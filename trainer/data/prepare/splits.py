@@ -60,7 +60,7 @@ def prepare_data(job: Job, encoder: RowEncoder) -> PreparedData:
 
 
 def _split_notices(encoder: RowEncoder, train: StoredSplit) -> list[str]:
-    """The encoder's notices about the training examples as a whole. They are cached, since it may read each one."""
+    """Returns the encoder's notices about the training split. They are cached, since they may read every example."""
     key = ["split notices", train.summary.fingerprint, encoder.settings(), encoder.job.objective.options]
     if (notices := recall(key)) is None:
         remember(key, notices := encoder.split_notices(train))
@@ -75,10 +75,7 @@ def prepare_split(
     *,
     notify: Callable[[str], None] = lambda notice: None,
 ) -> StoredSplit:
-    """Tokenizes other sources for scoring, with the classes that the model was trained on.
-
-    `notify` is called with each notice for the user.
-    """
+    """Tokenizes other sources for scoring, with the model's classes. `notify` gets each notice for the user."""
     sources = [Source(path=source) if isinstance(source, str) else source for source in sources]
     survey = Survey(encoder, sources, "eval", Doubts(encoder.run_has_begun and _are_of_run(job, sources)))
     folder, found = _prepared(job, encoder, {"eval": survey}, list(label_names))
@@ -95,14 +92,14 @@ def _are_of_run(job: Job, sources: Sequence[Source]) -> bool:
 def _prepared(
     job: Job, encoder: RowEncoder, surveys: dict[str, Survey], label_names: list[str] | None
 ) -> tuple[Path, dict[str, Any]]:
-    """The cache's folder of examples, and what was found while they were written."""
+    """Returns the cache's folder of examples, filling it if need be, and the contents of its `prepared.json`."""
     options = job.data.model_dump(exclude={*_SPLITS, "shuffle"})
     sources = {name: survey.identity() for name, survey in surveys.items()}
-    # The order of a template's arguments is that of the keys it writes, so it is kept out of the sorting.
+    # The settings are serialized first, unsorted, since the order of a template's arguments can change its text.
     key = [ENCODER_VERSION, json.dumps(encoder.settings(), default=str), options, sources, label_names]
     folder = cached_folder(key, lambda new: _write(new, job, encoder, surveys, label_names), job.output)
     found = json.loads((folder / "prepared.json").read_text())
-    # A run that has begun may have filled the cache with rows that are refused to this one.
+    # A run that has begun may have filled the cache with rows that a new run must refuse.
     doubts = Doubts(all(survey.doubts.are_waived for survey in surveys.values()))
     for message in found.get("doubts", ()):
         doubts.add(message)

@@ -88,10 +88,7 @@ def _digest(data: bytes) -> int:
 
 
 def pack(examples: Sequence[tuple[Encoded, Place, bytes]], labels_are_tokens: bool) -> Block:
-    """Serializes examples, each given with its place and its details as JSON.
-
-    With `labels_are_tokens`, as in seq2seq, the labels count towards an example's length.
-    """
+    """Serializes examples with their places and JSON details. With `labels_are_tokens`, labels add to the length."""
     encoded = [example for example, _, _ in examples]
     tokens = np.fromiter(chain.from_iterable(each.input_ids for each in encoded), "<i4").tobytes()
     labels = np.fromiter(chain.from_iterable(each.labels for each in encoded), "<i4").tobytes()
@@ -125,10 +122,7 @@ def _read_summary(values: dict[str, Any]) -> SplitSummary:
 
 
 class SplitWriter(ExitStack):
-    """Appends blocks of examples to a new split's files. `finish` completes the split.
-
-    `state` describes what has been written, and another writer of the same folder can `resume` from that.
-    """
+    """Appends blocks of examples to a split's files until `finish`. A later writer can `resume` from its `state`."""
 
     def __init__(self, folder: Path, summary: SplitSummary) -> None:
         super().__init__()
@@ -162,7 +156,7 @@ class SplitWriter(ExitStack):
         return {"files": files, "summary": asdict(self.summary)}
 
     def resume(self, state: dict[str, Any]) -> bool:
-        """Goes on after what `state` describes. Returns False, and is of no more use, if the files lack that."""
+        """Continues from a saved `state`. If the files differ from it, returns False and becomes unusable."""
         for name, (size, checksum) in state["files"].items():
             file = self._files[name]
             while data := file.read(min(_COUNTED_AT_ONCE, size - file.tell())):

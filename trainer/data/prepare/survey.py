@@ -68,12 +68,12 @@ class Survey:
     checkers: list[SourceChecker] = field(init=False)
     """For each source, what became of the fields of its usable rows."""
     divisions: dict[int, Division | None] = field(default_factory=dict)
-    """For each source that has a column of splits: the rows that it takes, or None for all."""
+    """For each source with a column of split names: which rows this split takes, or None for all."""
     _divided: set[int] = field(default_factory=set)
     """The indexes in `parts` of the files that have that column."""
     _label_sets: dict[tuple[str, ...], int] = field(default_factory=dict)
     _row_label_sets: array = field(default_factory=lambda: array("i"))
-    """Where whole rows are labelled: for each usable row, the number of its labels in `_label_sets`."""
+    """For a task that labels whole rows: each usable row's number in `_label_sets`."""
 
     def __post_init__(self) -> None:
         encoding = self.encoder.job.data.encoding
@@ -186,7 +186,7 @@ class Survey:
             self._row_label_sets.append(self._label_sets.setdefault(labels, len(self._label_sets)))
 
     def _rarest_classes(self) -> np.ndarray:
-        """For each set of labels, a number for its rarest class, by which its rows are stratified."""
+        """Returns a number for the rarest class in each set of labels. Rows are stratified by that class."""
         rarest = [
             min(labels, key=self.labels.__getitem__, default="").casefold() for labels in self._label_sets
         ]
@@ -211,10 +211,7 @@ class Survey:
             row_uses[order[held + data.max_samples :]] = UNUSED
 
     def items(self, splits: dict[int, str]) -> Iterator[PendingRow]:
-        """Reads the files again for the second pass.
-
-        Yields each used row with the split that `splits` gives its use.
-        """
+        """Reads the files again, and yields each used row with the split that `splits` has for its use."""
         row = -1
         for index, (source, part) in enumerate(self.parts):
             name = part.name
@@ -227,10 +224,7 @@ class Survey:
             raise UserError(f"The files of data.{self.purpose} changed while they were read. Try again.")
 
     def summary(self, own_rows: bool) -> SplitSummary:
-        """Starts a split's summary.
-
-        `own_rows` is false for a held-out split, whose set-aside rows count under train.
-        """
+        """Starts a split's summary. `own_rows` is false for a hold-out, whose set-aside rows count under train."""
         described: list[dict[str, None]] = [{} for _ in self.sources]
         for index, row_format in self.formats.items():
             roles = ", ".join(f"{role}: {' + '.join(names)}" for role, names in row_format.columns.items())

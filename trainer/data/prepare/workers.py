@@ -148,15 +148,11 @@ def _work(items: list[PendingRow]) -> EncodedChunk:
 
 
 def default_workers(cores: int) -> int:
-    """What `execution.data_workers: auto` means on a machine with so many cores."""
     return min(cores, MOST_WORKERS) if cores > 1 else 0
 
 
 def worker_count(asked: int | str) -> int:
-    """The number of worker processes, which is 0 where forking is not possible or not safe, as outside Linux.
-
-    Forking spares each worker the seconds that importing Transformers takes.
-    """
+    """Returns how many workers to fork, or 0 where forking is unsafe. A fork need not import Transformers again."""
     if sys.platform != "linux" or multiprocessing.current_process().daemon:
         return 0
     return asked if isinstance(asked, int) else default_workers(len(os.sched_getaffinity(0)))
@@ -167,7 +163,7 @@ def encode_rows(
     label_ids: Mapping[str, int],
     items: Iterable[PendingRow],
 ) -> Iterator[EncodedChunk]:
-    """Encodes the rows in chunks and yields those in order. A few chunks are encoded in this process."""
+    """Encodes the rows in chunks, and yields the chunks in order. No workers are started for only a few chunks."""
     rest = _chunks(items)
     first = list(islice(rest, _FEW_CHUNKS + 1))
     chunks = chain(first, rest)

@@ -1,5 +1,1 @@
-"""Reads the rows of data files. `sources` finds a source's files and picks the reader for each.
-
-The readers are `json_files`, `tables`, `arrow_files`, `conll` and `text_files`, which also decompresses and
-decodes for the others. Each streams `rows.Row`s, which carry their line or row number for error messages.
-"""
+"""Streams the rows of data files, each with its line or row number. `sources` finds the files and picks a reader."""

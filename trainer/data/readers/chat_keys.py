@@ -14,7 +14,7 @@ ROLES = {
     ),
 }
 ITEM_ROLES = {"reasoning": "assistant", "function_call": "assistant", "function_call_output": "tool"}
-"""The role of each `type` of item to which OpenAI's Responses API gives none."""
+"""The role of each `type` of item in OpenAI's Responses API that has no `role` key."""
 CONTENT_KEYS = ("content", "value", "text", "parts")
 
 

@@ -13,7 +13,7 @@ _HEADERS = {(token, tag) for token in ("token", "word") for tag in ("tag", "labe
 
 
 def _is_comment(line: str, fields: list[str], width: int) -> bool:
-    """Hashtags and `#` itself are tokens, so a comment is told by not having a tag."""
+    """Whether a line is a comment. A hashtag or `#` can be a token, so a line that has a tag is not one."""
     if not line.startswith("#"):
         return False
     if re.match(r"#\s*[\w.]+(?: [\w.]+)? = ", line) or line.startswith("# id "):
@@ -22,10 +22,7 @@ def _is_comment(line: str, fields: list[str], width: int) -> bool:
 
 
 def read_conll(path: Path, encoding: str) -> Iterator[Row]:
-    """Streams each sentence as a row of `tokens` and `tags`.
-
-    The tag is the last column, except in the ten columns of CoNLL-U, where it is the part of speech.
-    """
+    """Streams each sentence as a row of `tokens` and `tags`. The tag is the last column, or UPOS in CoNLL-U."""
     tokens: list[str] = []
     tags: list[str] = []
     start = width = 0

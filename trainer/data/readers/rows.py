@@ -67,7 +67,7 @@ def column_key(name: Hashable) -> str:
 
 
 def keyed(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The row under normalized names. A name that is already normal wins over its look-alikes."""
+    """Normalizes a row's column names. If two names collide, the one that was already in normal form wins."""
     row = {column_key(name): value for name, value in values.items()}
     if len(row) < len(values):
         row |= {name: value for name, value in values.items() if name in row}
@@ -75,14 +75,13 @@ def keyed(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_filled(value: Any) -> bool:
-    """Whether a field holds anything that could be lost. `0` and `false` do."""
+    """Whether a field holds a value. Blank text, empty lists, None and NaN do not, but `0` and `false` do."""
     if isinstance(value, str):
         return bool(value) and not value.isspace()
     return bool(value) if isinstance(value, list | dict) else value is not None and value == value
 
 
 def cell(row: Mapping[str, Any], column: str) -> Any:
-    """The row's value in that column. Raises `RowError` if the column is missing."""
     if column not in row:
         raise RowError(
             f"the column {column!r} is missing; the row has {listing(row)}. Add it, or remove the row"

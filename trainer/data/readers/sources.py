@@ -1,4 +1,4 @@
-"""Finds the files of a job's source, and picks the reader for each file's format."""
+"""Finds a source's files and picks their readers. Runs and exports are skipped, so `output` may be among the data."""
 
 import difflib
 import glob
@@ -57,7 +57,7 @@ _HUB_RECHECK_SECONDS = 3600
 
 
 def split_kind(name: str) -> str | None:
-    """Whether a name such as `dev` or `test_sft` is that of a train, an eval or a test split. None for any other."""
+    """Returns `train`, `eval` or `test` for a split's name such as `dev` or `test_sft`, and None for any other name."""
     if len(name) >= 40:
         return None
     normal = unicodedata.normalize("NFKC", name).strip().casefold().rstrip(".").replace("-", "_")
@@ -86,12 +86,12 @@ class Part:
 
     @property
     def form(self) -> str | None:
-        """The kind of file that its name shows, such as `json` or `table`, or `hub`. None if it shows none."""
+        """The format that the file's extension shows, such as `json` or `table`, or `hub`. None if it is unknown."""
         return _FORMATS.get(_suffix(self.path)) if self.path else "hub"
 
     @property
     def is_chosen_split(self) -> bool:
-        """Whether the source's `split` picks this part, or its sheet, from among others."""
+        """Whether the source's `split` selects this part or its sheet, as in a folder, a workbook or on the Hub."""
         return self.form in ("hub", "workbook") or Path(self.source.path).is_dir()
 
     @cached_property
@@ -202,7 +202,7 @@ def _folder_files(folder: Path, split_names: Sequence[str], named: bool) -> list
 
 
 def _hub_commit(source: Source) -> str | None:
-    """The commit to read. Ranks and compute nodes take the one that the launcher found, without a network."""
+    """Returns the commit to read. Ranks and compute nodes reuse the launcher's answer, so they need no network."""
     if re.fullmatch(r"[0-9a-f]{40}", source.revision or ""):
         return source.revision
     key = ["hub", source.path, source.revision]
@@ -223,10 +223,9 @@ def _hub_commit(source: Source) -> str | None:
 
 
 def find_parts(source: Source, purpose: str, encoding: str | None = None) -> list[Part]:
-    """List a source's files, or its one data set on the Hub.
+    """Lists a source's files, or its one data set on the Hub. The source's own encoding overrides `encoding`.
 
-    `purpose` is train, eval or test: it picks the split of a source that has several and names none.
-    `encoding` is the job's `data.encoding`, over which the source's own wins.
+    `purpose` is train, eval or test. It picks the split if the source has several and names none.
     """
     split_names = (source.split,) if source.split else _SPLIT_NAMES[purpose]
     path = Path(source.path)

@@ -44,7 +44,7 @@ class _Header(NamedTuple):
 
 
 def _needs_several_cells(reading: Reading) -> bool:
-    """Whether the job picks a later column of a table without a header, so that a single cell can only be a title."""
+    """Whether the job picks column 2 or later of a table without a header. A row of one cell is then a title."""
     return reading.header is False and max(reading.positions, default=1) > 1
 
 
@@ -85,7 +85,7 @@ def _looks_like_data(header: Sequence[Any], below: Sequence[Sequence[Any]]) -> b
 
 
 def _check_header(header: Sequence[Any], below: Sequence[Cells], place: str, reading: Reading) -> None:
-    """For a first row in which the task knows no name: refuse it if it is data, or else say that it is the header."""
+    """Handles a header with no known column name: refuses it if it looks like data, or else says how it is read."""
     if _looks_like_data(header, [cells for _, cells in below]):
         raise UserError(
             f"{place}: the header is missing, since this row looks like data. Set data.header=false, and pick the "
@@ -181,7 +181,7 @@ def known_header_names(path: Path, encoding: str, reading: Reading) -> int:
 
 
 def _quotes_are_text(path: Path, encoding: str, skip: int, dialect: dict[str, Any]) -> bool:
-    """Whether a TSV file has no quoting, as many programs write it. Each line of such a file has all the cells."""
+    """Whether a TSV file's quotes are plain text, as many programs write it. Every line then has all the cells."""
     lines = islice(read_lines(path, encoding), skip, None)
     tabs = next(lines, "").count("\t")
     if any(line.count("\t") != tabs for line in lines if line.strip()):
@@ -198,10 +198,7 @@ def _quotes_are_text(path: Path, encoding: str, skip: int, dialect: dict[str, An
 
 
 def read_delimited(path: Path, encoding: str, reading: Reading, usual: str = ",") -> Iterator[Row]:
-    """Streams a CSV or TSV file, whose delimiter and header row are detected.
-
-    `usual` is the delimiter tried first.
-    """
+    """Streams a CSV or TSV file. Its header row and its delimiter are detected, and `usual` is tried first."""
     dialect, header = _sniff(path, encoding, reading, usual)
     if dialect["delimiter"] == "\t" and _quotes_are_text(path, encoding, -header.earliness, dialect):
         dialect["quoting"] = csv.QUOTE_NONE
@@ -236,7 +233,7 @@ def _sheet_cells(sheet: Any) -> Iterator[Cells]:
 def read_workbook(
     path: Path, reading: Reading, sheet_name: str | None, split_names: Sequence[str]
 ) -> Iterator[Row]:
-    """Streams the Excel sheet named `sheet_name` or else the one whose header, and then title, suits best."""
+    """Streams the sheet `sheet_name`, or else the sheet with the most known columns. A split's name breaks a tie."""
     require_package("openpyxl", f"Reading the workbook {path}")
     import openpyxl
 
