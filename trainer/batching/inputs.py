@@ -60,12 +60,14 @@ class Inputs(NamedTuple):
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
-    """Returns a copy of nested named tuples, with `function` applied to each tensor in them."""
+    """Returns a copy of a named tuple or a `Packing`, with `function` applied to each tensor in it at any depth."""
     result: Any = value
     if isinstance(value, Tensor):
         result = function(value)
     elif isinstance(value, tuple) and hasattr(value, "_make"):
         result = value._make(map_tensors(function, field) for field in value)
+    elif isinstance(value, Packing):
+        result = Packing(**{name: map_tensors(function, field) for name, field in vars(value).items()})
     return result
 
 

@@ -1,6 +1,7 @@
 """Collates examples into a packed row, and cuts that into sequence shards under context parallelism."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -38,8 +39,8 @@ def pack_examples(
         return torch.from_numpy(np.concatenate(parts).astype(np.int64))
 
     labels = Labels(joined(targets), joined(read_at), joined(owners), len(examples))
-    packing = Packing.of(nodes, kernel)._replace(
-        used_positions=labels.read_at.unique(), state_kernels=state_kernels
+    packing = replace(
+        Packing.of(nodes, kernel), used_positions=labels.read_at.unique(), state_kernels=state_kernels
     )
     counts = joined([np.repeat([len(members), 1], [prefix, sum(members)]) for prefix, members in nodes])
     return Inputs(
@@ -71,7 +72,7 @@ def sequence_shard(row: Inputs, context: ContextGroup) -> tuple[Inputs, int]:
         rope_lengths=None
         if row.rope_lengths is None
         else shard(row.rope_lengths, int(row.rope_lengths.max())),
-        packing=row.packing._replace(used_positions=used_positions, context=context),
+        packing=replace(row.packing, used_positions=used_positions, context=context),
         whole_row=WholeRow(owners, places),
     )
     return inputs, len(own)

@@ -10,6 +10,7 @@ A token attends to its node's prefix and to the earlier tokens of its own exampl
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,8 +103,12 @@ def copy_rows(rows: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     return _Copies.apply(rows, positions)
 
 
-class Packing(NamedTuple):
-    """Says which tokens of a packed row attend to which. The model's forward pass hands it to the attention."""
+@dataclass(frozen=True)
+class Packing:
+    """Says which tokens of a packed row attend to which. The model's forward pass hands it to the attention.
+
+    It is no tuple, because torch.compile would guard on the lengths of nested tuples, and recompile for each row.
+    """
 
     nodes: tuple[PrefixNode, ...]
     kernel: str
@@ -114,7 +119,7 @@ class Packing(NamedTuple):
     """The sorted, distinct positions at which the last layer's output is read. None means all of them."""
     state_kernels: bool = False
     """Whether a hybrid's GPU kernels are told where the examples start. Otherwise they get `batch_index`."""
-    context: ContextGroup = ContextGroup()
+    context: ContextGroup = field(default_factory=ContextGroup)
     """The ranks that share the row. `nodes` describes all of it, and each rank holds a sequence shard."""
     on_window: Callable[[int | None], None] | None = None
     """Is called with the sliding window of each attention layer. Only the packing check sets it."""

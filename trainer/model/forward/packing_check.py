@@ -1,7 +1,7 @@
 """Checking the packed pass and the chunked head against a loaded model's own forward and backward passes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,7 +121,7 @@ class PackingCheck:
         packed_inputs, _ = packed.collate(self._examples())
         assert packed_inputs.packing
         windows: list[int | None] = []
-        watched = packed_inputs._replace(packing=packed_inputs.packing._replace(on_window=windows.append))
+        watched = packed_inputs._replace(packing=replace(packed_inputs.packing, on_window=windows.append))
         set_attention(model, PACKED)
         found = self._attempt(packed, watched)
         failure = found if isinstance(found, str) else window_failure(config, windows, self.longest)

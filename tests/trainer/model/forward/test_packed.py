@@ -201,3 +201,21 @@ def test_torchs_flash_kernel_is_not_asked_for_what_it_lacks():
     for options in (plain._replace(dropout=0.1), plain._replace(softcap=50.0)):
         assert attention.varlen_kernel(options, has_flash_attn=False) is None
         assert attention.varlen_kernel(options, has_flash_attn=True)
+
+
+def test_compiled_layers_do_not_recompile_for_another_packing(tiny_llama, chats, tmp_path):
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    job = tiny_job(tiny_llama, chats, tmp_path, execution__compile=True, execution__share_prefix=True)
+    objective, _ = loading.loaded(job)
+    with torch.compiler.set_stance(force_backend=counting):
+        loading.mean_gradient(objective, examples_of(MIXED))
+        compiled = len(graphs)
+        for count in (5, 4, 2):
+            loading.mean_gradient(objective, examples_of(MIXED[:count]))
+    torch.compiler.reset()
+    assert len(graphs) == compiled > 0
