@@ -62,7 +62,7 @@ def test_its_checkpoint_still_opens_once_its_best_step_is_rewritten(stored):
 
 @pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_moe", "gemma3"])
 def test_a_run_keeps_the_names_the_adapters_and_the_quantization_that_it_began_with(tmp_path, model_type):
-    """Those have changed for multimodal checkpoints and for mixtures."""
+    """Those have changed for multimodal checkpoints and for MoE models."""
     folder = copy_of_stored("format-1-families", tmp_path) / model_type
     job = RunFolder.open(folder / "run").read_job()
     launch(job, stop_at=2)

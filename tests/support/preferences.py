@@ -10,7 +10,7 @@ STEPS, SIZE, ROWS = 4, 5, 11
 
 
 def token_rows(rows=ROWS, seed=0):
-    """Pairs with prompts of 3 to 40 tokens, and replies of 1 to 30. Each row is also a judged reply."""
+    """Pairs with prompts of 3 to 40 tokens, and replies of 1 to 30. Each row is also an unpaired reply."""
     draw = random.Random(seed)
 
     def ids(*lengths):
@@ -22,7 +22,7 @@ def token_rows(rows=ROWS, seed=0):
     ]
 
 
-def judged(rows):
+def unpaired(rows):
     return [
         {"prompt_ids": row["prompt_ids"], "completion_ids": row["chosen_ids"], "label": number % 3 != 1}
         for number, row in enumerate(rows)

@@ -1,4 +1,4 @@
-"""Models that are hybrids and mixtures at once give one curve on the backends that shard their weights."""
+"""Models that are both hybrid and MoE give one curve on the backends that shard their weights."""
 
 import pytest
 

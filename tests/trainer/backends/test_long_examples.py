@@ -114,7 +114,7 @@ def test_sinks_windows_experts_and_soft_capping_are_split_too(family, chats, tmp
 
 @pytest.mark.parametrize("objective", ["dpo", slow("kto"), slow("bradley-terry"), slow("distill")])
 def test_every_objective_can_be_split(tiny_llama, uneven_model, tmp_path, objective):
-    convert = {"kto": preferences.judged, "distill": preferences.supervised}.get(objective, list)
+    convert = {"kto": preferences.unpaired, "distill": preferences.supervised}.get(objective, list)
     data = write_rows(tmp_path / "rows.jsonl", convert(preferences.token_rows()))
     keys = {
         "objective__name": objective,

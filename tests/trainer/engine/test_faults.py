@@ -48,7 +48,7 @@ def test_out_of_memory_halves_the_budget_then_checkpoints(job_in, whole, tmp_pat
     assert "micro_batch_tokens" in remedies[0]
     assert remedies[-1]["gradient_checkpointing"]
     train_only(job, backend, ranks, before=partial(faults.small_device, 60))
-    assert len(run.events("out_of_memory")) == len(remedies), "the leaner plan is remembered"
+    assert len(run.events("out_of_memory")) == len(remedies), "the smaller plan is remembered"
     assert_same_curve(run, whole)
 
 

@@ -53,7 +53,7 @@ def test_loss_and_gradients_are_the_published_models_and_the_manual_says_how_it_
         name for name in names if any(word in name for word in ("vis", "router", ".gate.", "expert_gate"))
     ]
     assert any(".experts." in name for name in names) == ("experts" in plan.reasons)
-    kinds = {"mixture": "experts", "hybrid": "state_kernels", "multimodal": "towers"}
+    kinds = {"MoE": "experts", "hybrid": "state_kernels", "multimodal": "towers"}
     cells = [
         FAMILIES[model_type].title,
         f"`{model_type}`",

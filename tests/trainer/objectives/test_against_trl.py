@@ -59,7 +59,7 @@ CASES = {
         {"name": "kto", "desirable_weight": 1.5},
         oracle.kto,
         {"desirable_weight": 1.5},
-        preferences.judged,
+        preferences.unpaired,
         {"kl": "kl"},
     ),
     "orpo": Case(

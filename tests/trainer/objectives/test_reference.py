@@ -75,7 +75,7 @@ def test_a_pass_that_is_stopped_keeps_its_work(job_for, cache):
 
 def test_a_kto_run_that_is_lengthened_or_evaluated_on_other_ranks_is_the_same(job_for, tmp_path, monkeypatch):
     keys = {"objective": "kto", "lora": False, "data__shuffle": True, "data__eval_size": 12, "eval__every": 4}
-    rows = preferences.judged(token_rows(23))
+    rows = preferences.unpaired(token_rows(23))
     train_only(job_for("longer", rows, **keys, train__max_steps=2))
     longer = train_only(job_for("longer", rows, **keys), "ddp", 2)
     monkeypatch.setenv("SHARDRUN_CACHE", str(tmp_path / "other cache"))

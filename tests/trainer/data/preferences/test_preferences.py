@@ -236,8 +236,8 @@ def test_without_an_objective_the_notice_names_it(read):
     encoder, data = read([PAIRS["text"]], "sft")
     assert trained_texts(encoder, data.train) == [f"the good one{END}"]
     assert "objective=dpo" in data.notices[0]
-    judged = [{"messages": [ASK, GOOD], "label": label} for label in (True, False)]
-    assert "objective=kto" in read(judged, "sft")[1].notices[0]
+    unpaired = [{"messages": [ASK, GOOD], "label": label} for label in (True, False)]
+    assert "objective=kto" in read(unpaired, "sft")[1].notices[0]
 
 
 def test_the_data_command_shows_both_sides_and_warns_of_length(model, tmp_path):

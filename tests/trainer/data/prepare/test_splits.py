@@ -1,4 +1,4 @@
-"""Hold-out, sampling, mixtures and the cache."""
+"""Hold-out, sampling, mixes of sources and the cache."""
 
 import multiprocessing
 import shutil

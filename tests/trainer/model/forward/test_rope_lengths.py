@@ -10,7 +10,7 @@ from shardrun.trainer.evaluation.runner import Runner
 from shardrun.trainer.generation.batches import GenerationRequest
 from shardrun.trainer.model.forward.packing_check import PackingCheck
 from support import loading
-from support.preferences import PLAIN_SGD, judged, supervised, token_rows
+from support.preferences import PLAIN_SGD, supervised, token_rows, unpaired
 from support.runs import assert_same_curve, tiny_job, train_only
 from support.tiny import make_model, write_rows
 
@@ -73,7 +73,7 @@ def test_a_generated_text_depends_on_no_other_prompt(chats, tmp_path):
 @pytest.mark.parametrize(("objective", "context_ranks"), [("kto", 1), ("distill", 2)])
 def test_the_curve_does_not_move_with_the_plan(objective, context_ranks, tiny_llama, tmp_path):
     dynamic = make(tmp_path / "dynamic", "dynamic")
-    rows = write_rows(tmp_path / "rows.jsonl", (judged if objective == "kto" else supervised)(token_rows()))
+    rows = write_rows(tmp_path / "rows.jsonl", (unpaired if objective == "kto" else supervised)(token_rows()))
     keys = PLAIN_SGD | {"objective": objective, "data__max_length": 128}
     if objective == "distill":
         keys["objective__teacher"] = str(dynamic)
