@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO presets: one JSON file for each stage, and one to merge into it for each kind of offload.
+"""DeepSpeed's ZeRO presets: one JSON file for each stage, and one for each kind of offload to merge into it.
 
 `trainer.config.deepspeed_file` fills in their "auto" values from the job and the plan.
 """

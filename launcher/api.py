@@ -1,4 +1,4 @@
-"""The Python API: each function does what the command of its name does, and `evaluate` what `eval` does."""
+"""The Python API. Each function does the same as the command of that name, except that `eval` is `evaluate`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _job(job: JobSource, overrides: Overrides, model: str | None, data: Rows) ->
 
 @contextmanager
 def _as_a_command() -> Iterator[None]:
-    """Show progress as a command does, and raise `RuntimeError` where one would exit."""
+    """Show progress as the command line does, and turn a `SystemExit` into a `RuntimeError`."""
     from shardrun.trainer.reporting.console import showing_progress
     from shardrun.trainer.util.library_defaults import set_library_defaults
 
@@ -57,17 +57,16 @@ def train(
 ) -> dict[str, Any]:
     """Train as `shardrun train` does, resuming if the run folder has a checkpoint. Blocks until the run ends.
 
-    `job` is a YAML or JSON file, or a mapping of its keys. `overrides` are `key=value` strings or a mapping of
-    dotted keys. `model` and `data` set `model.name` and `data.train`.
+    `job` is a YAML or JSON file, or a mapping of its keys. `overrides` are `key=value` strings or a mapping of dotted
+    keys. `model` and `data` set `model.name` and `data.train`.
 
-    Any split may be a `datasets.Dataset`, a DataFrame or a list of dicts, which is stored with the run. A hook or
-    the objective may be a function that can be imported.
+    Any split may be a `datasets.Dataset`, a DataFrame or a list of dicts. Its rows are then stored with the run. A hook
+    or the objective may be a function, provided that another process can import it.
 
-    `debug` runs a few steps in this process, in a folder of its own. `stop_at_step` saves and stops after that
-    step. `restart` deletes the folder's run and begins again. `checkpoint` is a checkpoint folder to resume
-    from.
+    `debug` runs a few steps in this process, in a separate folder. `stop_at_step` saves and stops after that step.
+    `restart` deletes the folder's run and begins again. `checkpoint` is a checkpoint folder to resume from.
 
-    Returns the run's `status`, whose `state` is "finished" or "stopped". Raises `UserError` for a job that
+    Returns the same dict as `status`, with a `state` of "finished" or "stopped". Raises `UserError` for a job that
     cannot work, and `RuntimeError` for a run that fails.
     """
     from shardrun.launcher.cluster.allocation import current_site
@@ -98,11 +97,10 @@ def plan(
 ) -> dict[str, Any]:
     """Plan a job without loading weights, and return what `shardrun plan --json` prints.
 
-    `job`, `overrides`, `model` and `data` are as for `train`, except that the job needs no data. `hardware` is
-    a catalogue name such as "8xa100-80gb" or a saved profile's file, and defaults to this machine.
+    Give the job as you would to `train`, with or without data. `hardware` is a catalogue name such as "8xa100-80gb" or
+    the file of a saved profile, and defaults to this machine.
 
-    A job that does not fit still gets a plan, with `fits` false and `advice`. An invalid job raises
-    `UserError`.
+    A job that does not fit still gets a plan, with `fits` false and `advice`. An invalid job raises `UserError`.
     """
     from shardrun.launcher.hardware import detect_hardware, load_hardware
     from shardrun.launcher.planning.dry_run import load_job_for_plan, plan_only
@@ -124,11 +122,10 @@ def data(
     data: Rows = None,
     rows: int = 3,
 ) -> dict[str, Any]:
-    """Tokenize a job's data, and return what `shardrun data --json` prints.
+    """Tokenize a job's data, and return what `shardrun data --json` prints. Give the job as you would to `train`.
 
-    `job`, `overrides`, `model` and `data` are as for `train`. The result has statistics for each split, and the
-    first `rows` training examples with their labels. The tokenized data is cached, so a run that follows reuses
-    it. Raises `UserError` if the job or its data cannot be used.
+    The result has statistics for each split, and the first `rows` training examples with their labels. The tokenized
+    data is cached for later runs. Raises `UserError` if the job or its data cannot be used.
     """
     from shardrun.launcher.diagnostics.data_inspection import inspect_data
 
@@ -160,10 +157,11 @@ def sweep(
     submit: bool | None = None,
     restart: bool = False,
 ) -> dict[str, Any]:
-    """Train every combination of the overrides that are lists, and return what `shardrun sweep --json` prints.
+    """Train one run for each combination of the list-valued overrides, and return what `shardrun sweep --json` prints.
 
-    The other arguments are as for `train`. `train_all` is `--all`, and `submit` chooses Slurm or this machine. It
-    blocks until the sweep ends or, on Slurm, is queued. Raises `RuntimeError` if every run fails.
+    Give the job as you would to `train`. `train_all` stops no run early, `submit` chooses between Slurm (true) and this
+    machine, and `restart` deletes the sweep's runs first. Blocks until the sweep ends or, on Slurm, is queued. Raises
+    `RuntimeError` if every run fails.
     """
     from shardrun.launcher.python_values import plain_job
     from shardrun.launcher.sweeps.grid import load_grid
@@ -190,8 +188,8 @@ def evaluate(
 ) -> dict[str, float]:
     """Score a run, an export or a model on the Hub, and return what `shardrun eval --json` prints.
 
-    `data` takes the place of the run's held-out rows, and may be anything that `train` takes. `base` scores the
-    model that the run began from, `checkpoint` a step or its folder, and `server` an OpenAI-compatible URL.
+    `data` replaces the run's held-out rows, in any form that `train` takes. `base` scores the model that the run began
+    from. `checkpoint` is a step or its folder. `server` is the URL of an OpenAI-compatible server to score.
     """
     from shardrun.launcher.python_values import plain_overrides, plain_value
     from shardrun.launcher.results.scoring import open_for_scoring, score_subject
@@ -223,8 +221,8 @@ def predict(
 ) -> dict[str, Any] | list[dict[str, Any]]:
     """Predict with a run, an export or a model on the Hub, and return what `shardrun predict --json` prints.
 
-    One text, or one chat as a list of messages, gives one dict. A list of those, rows as `train` takes them, or a
-    file's `Path` gives a list. The model is loaded anew in each call. The other arguments are the command's options.
+    Returns one dict for one text or one chat (a list of messages). Returns a list for several inputs, for rows as
+    `train` takes them, or for a file's `Path`. Each call loads the model. The keywords are the command's options.
     """
     import json
 
@@ -273,7 +271,7 @@ def export(
     public: bool = False,
     dtype: str | None = None,
 ) -> Path:
-    """Export a run as `shardrun export` does with the options of these names, and return the export's folder."""
+    """Export a run as `shardrun export` does, and return the folder. The keywords are the command's options."""
     from shardrun.launcher.results.exporting import ExportRequest, export_run
     from shardrun.trainer.run.folder import RunFolder
 

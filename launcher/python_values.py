@@ -27,7 +27,7 @@ _FIND_MODULE = "import importlib.util, sys; print(importlib.util.find_spec(sys.a
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:
-    """Like `isinstance`, without importing the module: if it is not imported yet, the value is none of its."""
+    """Test `isinstance` without importing the module. If it is not imported yet, no instance can exist."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -36,13 +36,13 @@ def is_table(value: Any) -> bool:
 
 
 def _is_chat(value: Any) -> bool:
-    """Whether it is a list or an array of dicts, as the messages of one chat are."""
+    """Return whether the value is a list or an array of dicts, like the messages of one chat."""
     is_list = isinstance(value, list | tuple) or _is_a(value, "numpy", "ndarray")
     return is_list and len(value) > 0 and isinstance(value[0], Mapping)
 
 
 def _is_rows(value: Any) -> bool:
-    """Whether it is a list of rows, and not one of sources such as `{"path": ..., "weight": 2}`."""
+    """Return whether the value is a list of rows, as opposed to sources such as `{"path": ..., "weight": 2}`."""
     if not isinstance(value, list | tuple) or not value:
         return _is_a(value, "pandas", "Series")
     if not isinstance(value[0], Mapping):
@@ -78,7 +78,7 @@ def _write_rows(rows: Iterable[Any], file: Path) -> None:
 
 
 def _frame_rows(frame: Any) -> Iterable[dict[str, Any]]:
-    """A DataFrame's rows, with None for what is missing. An index that has a name counts as a column."""
+    """Yield a DataFrame's rows, with None for missing values. A named index counts as a column."""
     if any(frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
     if not frame.columns.is_unique:
@@ -90,7 +90,7 @@ def _frame_rows(frame: Any) -> Iterable[dict[str, Any]]:
 
 
 def _column_values(column: Any) -> list[Any]:
-    """A Series' values as they were before pandas stored them, with None for what is missing."""
+    """Return a Series' values without pandas' type conversions, and with None for missing values."""
     values = column.astype(object).where(column.notna(), None).tolist()
     if column.dtype.kind != "f":
         return values
@@ -131,7 +131,7 @@ def store_rows(rows: Rows, folder: Path) -> Path:
 
 
 def function_name(function: Callable[..., Any]) -> str:
-    """The `module:function` or `file.py:function` by which another process loads it. Raises `UserError` if none."""
+    """Return the `module:function` or `file.py:function` that another process can load, or raise `UserError`."""
     module = sys.modules.get(getattr(function, "__module__", ""))
     name, file = getattr(function, "__qualname__", type(function).__name__), getattr(module, "__file__", None)
     if (
@@ -159,7 +159,7 @@ def function_name(function: Callable[..., Any]) -> str:
 
 
 def plain_value(value: Any, key: str, folder: Path) -> Any:
-    """The value of the job's dotted `key`, with its rows stored in `folder` and its functions named."""
+    """Return the value of the dotted `key`, with rows replaced by files in `folder` and functions by their names."""
     if is_table(value) or (key.removesuffix(".path") in _SPLITS and _is_rows(value)):
         return str(store_rows(value, folder))
     if _is_a(value, "datasets", "DatasetDict") or _is_a(value, "datasets", "IterableDataset"):
@@ -187,7 +187,7 @@ def plain_overrides(overrides: Overrides, folder: Path) -> Overrides:
 
 
 def _rows_folder(job: JobSource, overrides: Overrides) -> Path:
-    """`data` in the job's output folder. A job that names none is named after its data, which is in `runs/data`."""
+    """Return `data` in the job's output folder, or `runs/data` if the output will be named after the rows' file."""
     given = overrides if isinstance(overrides, Mapping) else dict(parsed_overrides(overrides))
     output, base = given.get("output"), Path.cwd()
     if not output and isinstance(job, Mapping):
@@ -198,7 +198,7 @@ def _rows_folder(job: JobSource, overrides: Overrides) -> Path:
 
 
 def plain_job(job: JobSource, overrides: Overrides, data: Rows) -> tuple[JobSource, Overrides, Any]:
-    """The same arguments of `load_job`, with nothing in them that a job file cannot hold."""
+    """Return these arguments of `load_job` with each Python object replaced by what a job file can hold."""
     folder = _rows_folder(job, overrides)
     return (
         plain_value(job, "", folder) if isinstance(job, Mapping) else job,

@@ -157,8 +157,7 @@ def _after_time_limit(run: RunFolder) -> str | None:
 def end(run: RunFolder, signal_name: str, job_state: str) -> int:
     """Record how this start ended, and return an `Exit` status or the `ScriptAction` that the script should take.
 
-    `signal_name` is the signal that the script received, and `job_state` is `squeue`'s state, preemption time
-    and reason.
+    `signal_name` is the signal that the script received. `job_state` is `squeue`'s state, preemption time and reason.
     """
     status, failure = {"state": "running"} | run.read_status(), read_failure(run)
     if signal_name == "none" and requeueing.read_record(run).warned:

@@ -1,4 +1,4 @@
-"""`shardrun train` inside `salloc` or a user's own batch script: it uses that allocation's nodes."""
+"""Lets `shardrun train` use the nodes of an existing allocation, inside `salloc` or the user's own batch script."""
 
 import sys
 from contextlib import suppress
@@ -51,7 +51,6 @@ class AllocatedNodes(Site):
 
 
 def site_of(allocation: Allocation | None) -> Site:
-    """Return where the ranks start: on the allocation's nodes or, without one, on this machine."""
     return AllocatedNodes(allocation) if allocation else Site()
 
 

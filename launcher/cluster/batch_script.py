@@ -109,10 +109,7 @@ def _mounts(job: Job, caches: list[str]) -> list[str]:
 def script_for(
     job: Job, plan: Plan, request: ResourceRequest, limit: int | None, fetched: bool
 ) -> BatchScript:
-    """Build the job's batch script. With the model and the data already `fetched`, the nodes run offline.
-
-    A job that pushes to `export.hub` stays online.
-    """
+    """Build the job's batch script. The nodes run offline if all is `fetched` and the job pushes nothing."""
     from huggingface_hub import constants
 
     caches = {"SHARDRUN_CACHE": str(cache_root().absolute()), "HF_HOME": str(constants.HF_HOME)}

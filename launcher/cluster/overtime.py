@@ -1,7 +1,7 @@
-"""Ending ranks that outlast a Slurm job's time limit, so that the batch script lives to requeue the job.
+"""Kills ranks that outlast a Slurm job's time limit, so that the batch script survives to requeue the job.
 
 At the limit Slurm sends TERM to every process and, 30 s later by default, kills them all. The ranks take TERM as a
-request to save, and the script waits for them, so a rank that hangs or saves too slowly would take the script with it.
+request to save and the script waits for them, so a rank that hangs or saves too slowly would get the script killed.
 """
 
 import os
@@ -17,9 +17,9 @@ OVERTIME_SECONDS = 15.0
 
 
 def kill_in_overtime(launcher: psutil.Process, terminated: threading.Event) -> None:
-    """Kills the launcher and its ranks `OVERTIME_SECONDS` after both a TERM and the time limit. For a daemon thread.
+    """Wait for a TERM, the time limit and `OVERTIME_SECONDS` more, then kill the launcher and its ranks.
 
-    So a TERM before the limit, as on preemption, leaves the ranks all of their grace time.
+    Run it in a daemon thread. A TERM before the limit, as on preemption, leaves the ranks all of their grace time.
     """
     if not (limit := os.environ.get(END_VARIABLE, "")).isdigit():  # The job has no time limit.
         return

@@ -6,9 +6,9 @@ from shardrun.trainer.run.folder import RunFolder
 
 
 def queue_run(run: RunFolder, *arguments: str) -> str:
-    """Queue `job.sbatch` with these arguments for the ranks, and return the job's id. Hold the run's `Claim`.
+    """Queue `job.sbatch` with these arguments for the ranks, and return the job's id.
 
-    The job waits for that lock, so it cannot write its status before this does.
+    The caller must hold the run's `Claim`. The job waits for that lock, so it cannot write its status first.
     """
     options = option_names(run.sbatch_file.read_text(encoding="utf-8"))
     job_id = submit_script(run.sbatch_file, options, *arguments)

@@ -1,4 +1,4 @@
-"""Deciding whether a Slurm job is requeued, and the record that it keeps between its starts for that."""
+"""Decides whether a Slurm job is requeued, from a record that the job keeps between its starts."""
 
 from typing import Literal, NamedTuple
 
@@ -8,8 +8,8 @@ from shardrun.launcher.hardware.profile import Hardware
 from shardrun.trainer.run.files import read_json, write_json
 from shardrun.trainer.run.folder import RunFolder
 
-# How many time limits, and how many starts, without progress end a job. The second is higher because
-# preemption and failing nodes are not the job's fault.
+# A job ends after this many time limits, or this many starts, without progress. More starts are allowed
+# because preemption and failing nodes are not the job's fault.
 IDLE_TIME_LIMITS = 3
 IDLE_STARTS = 10
 
@@ -54,9 +54,9 @@ class RequeueRecord(BaseModel):
     idle_time_limits: int = 0
     """How many times the job has reached its time limit since it last made progress."""
     timed_allocation: str | None = None
-    """The start and end of the allocation in which `warning.keep_time` has taken over. `job.sbatch` reads this."""
+    """The start and end of the allocation whose stop `warning.keep_time` times. `job.sbatch` reads this."""
     warned: bool = False
-    """Whether `warning.keep_time` has stopped this start."""
+    """Whether `warning.keep_time` has asked the ranks to stop since the latest start."""
 
 
 def read_record(run: RunFolder) -> RequeueRecord:
@@ -73,7 +73,7 @@ def write_record(run: RunFolder, record: RequeueRecord) -> None:
 def progress(run: RunFolder) -> list[int]:
     """Return the work that a later start need not repeat: [last saved step, evaluations recorded at that step].
 
-    With a reference model, the number of its cached log-probabilities follows.
+    A run with a reference model has a third entry, the number of cached reference log-probabilities.
     """
     from shardrun.trainer.checkpoint.folder import saved_steps
 
@@ -83,7 +83,7 @@ def progress(run: RunFolder) -> list[int]:
 
 
 def started(record: RequeueRecord, job_id: str, now: list[int]) -> RequeueRecord:
-    """Return the record after one more start. New progress `now`, or a new job id, resets the idle counts."""
+    """Return the record after one more start. The idle counts reset if the progress or the job id has changed."""
     if record.job_id == job_id and record.progress == now:
         return record.model_copy(update={"idle_starts": record.idle_starts + 1, "warned": False})
     kept = {"planned_for": record.planned_for, "timed_allocation": record.timed_allocation}
@@ -100,11 +100,7 @@ class SlurmJobEnd(NamedTuple):
 
     @property
     def interruption(self) -> Interruption | None:
-        """What interrupted the job, if anything did.
-
-        "ended by Slurm" is a cancellation or a requeue by Slurm itself, neither of which needs a requeue from
-        here.
-        """
+        """What interrupted the job, if anything. "ended by Slurm" means that Slurm itself cancelled or requeued it."""
         if self.state != "RUNNING" and self.reason == "TimeLimit":
             return "time limit"
         if self.state != "RUNNING" and (self.state or self.signal == "TERM"):

@@ -148,7 +148,7 @@ def _best_of_kind(
 ) -> tuple[ResourceRequest, Plan]:
     """Pick the fewest devices that fit without offload, and return that request with its plan.
 
-    While the run would outlast the time `limit`, more GPUs of one node are added, as long as they scale well.
+    While the run would outlast `limit`, the GPUs double, up to one node, if that is at least 1.6 times as fast.
     """
     best = offloading = None
     for request in requests:

@@ -1,4 +1,4 @@
-"""`shardrun submit`: check, size, plan and fetch on the login node, then queue."""
+"""`shardrun submit`: checks, sizes and plans a job on the login node, downloads what it needs, and queues it."""
 
 from __future__ import annotations
 
@@ -139,9 +139,9 @@ def submit(
 ) -> Submission:
     """Check and plan a job for its partition, download what it needs, write its run folder and queue it.
 
-    `hardware` names the partition's GPU where Slurm does not, and `start` is a checkpoint to resume from. A dry
-    run queues nothing, downloads no weights, and works without data or a tokenizer, as `plan` does. Without `queue`,
-    all is done but the last, which is left to `queue_run`.
+    `hardware` names the partition's GPU where Slurm does not, and `start` is a checkpoint to resume from. A dry run
+    queues nothing, downloads no weights, and needs no data or tokenizer. With `queue` false, the job is only prepared,
+    and the caller queues it later with `queue_run`.
     """
     job, run = with_plain_options(job), RunFolder.of(job)
     if dry_run and (restart or start):

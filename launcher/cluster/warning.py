@@ -1,7 +1,7 @@
-"""When a Slurm job must stop training, so that it has saved before its time limit.
+"""Decides when a Slurm job must stop training, so that it has saved before its time limit.
 
-Slurm's own warning is fixed when the job is submitted, through every requeue, and the first one is only an estimate.
-So while the ranks run, `keep_time` follows their measured steps and saves, and takes over where those differ from it.
+Slurm's warning signal is fixed at submission, often from an estimate, and stays the same through every requeue. So
+`keep_time` watches the measured steps and saves, and times the stop itself if Slurm's warning is too early or late.
 """
 
 import math
@@ -32,7 +32,7 @@ _LOOK_EVERY_SECONDS = 30.0
 
 
 def _step_and_save(job: Job, plan: Plan, events: list[Event]) -> tuple[float, float]:
-    """The seconds of the slowest recent step and save, or an estimate of each until one has been measured."""
+    """Return the seconds of the slowest recent step and save. Each is estimated until one has been measured."""
 
     def slowest(kind: str, estimate: float) -> float:
         return max([event["seconds"] for event in events if event["event"] == kind][-20:], default=estimate)
@@ -50,8 +50,7 @@ def _with_margin(step: float, save: float, plan: Plan, limit: float) -> int:
 def warning_seconds(job: Job, plan: Plan, limit: int | None) -> int:
     """Return how many seconds before the time limit Slurm should signal the job to save.
 
-    For `slurm.warning: auto` it is the time that a stop takes, measured if the run has events and estimated
-    otherwise, plus a margin where the limit allows.
+    `auto` is 1.5 x (a step + a save) + a minute, or less under a short limit. A background save counts twice.
     """
     asked = job.slurm.warning
     if asked != "auto":
@@ -71,10 +70,10 @@ def warning_seconds(job: Job, plan: Plan, limit: int | None) -> int:
 def keep_time(
     run: RunFolder, plan: Plan, times: str, ended: threading.Event, say: Callable[[str], None]
 ) -> None:
-    """Stops the ranks in time by their measured saves, if those call for another warning than Slurm's.
+    """Stop the ranks in time for the limit, if their measured saves show that Slurm's warning is too early or late.
 
-    `times` is the value of `TIMES_VARIABLE`. It returns once it has asked for the stop, or `ended` is set. From the
-    moment that it takes over, the run's `RequeueRecord` tells the batch script to ignore Slurm's warning.
+    `times` is the value of `TIMES_VARIABLE`. Returns once it has asked for the stop, or `ended` is set. When it takes
+    over the timing, it writes that to the `RequeueRecord`, and the batch script then ignores Slurm's warning.
     """
     try:
         start, end, slurms = map(int, times.split())

@@ -37,7 +37,6 @@ def split_words(words: list[str] | None) -> tuple[str | None, list[str]]:
 
 
 def job_from(words: list[str] | None, model: str | None, data: str | None) -> Job:
-    """Load the job that a command's positional arguments, --model and --data describe."""
     from shardrun.trainer.config.job_file import load_job
 
     return load_job(*split_words(words), model=model, data=data)

@@ -10,7 +10,7 @@ from shardrun.trainer.util.errors import UserError
 
 def cache_command(
     prune: Annotated[
-        bool, typer.Option("--prune", help="Delete all that no live or queued run uses.")
+        bool, typer.Option("--prune", help="Delete what no running or queued run uses.")
     ] = False,
     older_than: Annotated[
         str | None,
@@ -18,7 +18,7 @@ def cache_command(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show the cache of tokenized data, or prune it. What is deleted is prepared again when it is needed.
+    """Show the cache of tokenized data, or prune it. Pruned data is tokenized again when a run needs it.
 
     \b
     shardrun cache

@@ -12,18 +12,18 @@ from shardrun.launcher.commands.arguments import JsonFlag, print_json
 def import_command(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The other tool's YAML or JSON file.")],
     gpus: Annotated[
-        int | None, typer.Option(min=1, help="The GPUs that it ran on, for the global batch. Absent: 1.")
+        int | None, typer.Option(min=1, help="How many GPUs it ran on, for the batch size. Default: 1.")
     ] = None,
     example_tokens: Annotated[
-        int | None, typer.Option(min=1, help="If it packs examples: their mean length. Absent: 512.")
+        int | None, typer.Option(min=1, help="If it packs examples: their mean length. Default: 512.")
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the job here. Absent: print it.")
+        Path | None, typer.Option(metavar="FILE", help="Write the job here. Default: print it.")
     ] = None,
     trainer: Annotated[
         str | None,
         typer.Option(
-            help="For a TRL file: sft, dpo, kto, orpo, cpo, reward or gkd. Absent: told from its keys."
+            help="For a TRL file: sft, dpo, kto, orpo, cpo, reward or gkd. Default: guessed from its keys."
         ),
     ] = None,
     as_json: JsonFlag = False,

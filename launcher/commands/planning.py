@@ -34,7 +34,7 @@ def plan_command(
     hardware: HardwareOption = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the files of a run here.")] = None,
     main_address: Annotated[
-        str | None, typer.Option(help="With --out and several nodes: the first one's address.")
+        str | None, typer.Option(help="With --out and several nodes: the first node's address.")
     ] = None,
     read_data: Annotated[bool, typer.Option(help="Tokenize the data, to plan for its real lengths.")] = True,
     as_json: JsonFlag = False,
@@ -67,7 +67,7 @@ def plan_command(
 
 def hardware_command(
     name: Annotated[
-        str | None, typer.Argument(help="A name from the catalogue. Absent: this machine.")
+        str | None, typer.Argument(help="A name from the catalogue. Default: this machine.")
     ] = None,
     partition: Annotated[str | None, typer.Option(help="Describe a Slurm partition.")] = None,
     out: Annotated[
@@ -114,7 +114,7 @@ def hardware_command(
 def doctor_command(
     processes: Annotated[
         int | None,
-        typer.Option(min=1, help="Ranks on each node. Absent: one per GPU, or 2 on a CPU."),
+        typer.Option(min=1, help="Ranks on each node. Default: one per GPU, or 2 on a CPU."),
     ] = None,
     train: Annotated[
         bool,

@@ -16,7 +16,7 @@ def report_command(
     ],
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Absent: RUN/report.html, or ./report.html for several runs."),
+        typer.Option(metavar="FILE", help="Default: RUN/report.html, or ./report.html for several runs."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -31,7 +31,7 @@ def eval_command(
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as eval.hooks.")
     ] = None,
     data: Annotated[
-        list[str] | None, typer.Option("--data", help="Score these rows, not the run's own.")
+        list[str] | None, typer.Option("--data", help="Score these rows, not the run's held-out ones.")
     ] = None,
     base: BaseFlag = False,
     checkpoint: CheckpointOption = None,
@@ -67,7 +67,7 @@ def eval_command(
 def predict_command(
     run: ModelArgument,
     prompt: Annotated[
-        str | None, typer.Argument(help="The input. Absent, and with no --file: a conversation.")
+        str | None, typer.Argument(help="The input. Without it or --file, a chat starts.")
     ] = None,
     context: Annotated[
         str | None,
@@ -77,20 +77,20 @@ def predict_command(
         Path | None, typer.Option(help="Inputs, one per row. Prints a JSON line for each.")
     ] = None,
     encoding: Annotated[
-        str | None, typer.Option(help="The encoding of --file. Absent: data.encoding, or detected.")
+        str | None, typer.Option(help="The encoding of --file. Default: data.encoding, or detected.")
     ] = None,
     base: BaseFlag = False,
     checkpoint: CheckpointOption = None,
-    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Absent: eval.max_new_tokens.")] = None,
-    num_beams: Annotated[int | None, typer.Option(min=1, help="Absent: eval.num_beams.")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: eval.max_new_tokens.")] = None,
+    num_beams: Annotated[int | None, typer.Option(min=1, help="Default: eval.num_beams.")] = None,
     system: Annotated[
-        str | None, typer.Option(help="The system prompt, where an input has none. Absent: data.system.")
+        str | None, typer.Option(help="The system prompt, where an input has none. Default: data.system.")
     ] = None,
     tools: Annotated[
         str | None, typer.Option(metavar="FILE|JSON", help="The tools to offer, where an input has none.")
     ] = None,
     temperature: Annotated[
-        float | None, typer.Option(min=0, help="Absent: 0, which is greedy, or 0.8 with --samples.")
+        float | None, typer.Option(min=0, help="Default: 0, which is greedy, or 0.8 with --samples.")
     ] = None,
     samples: Annotated[int, typer.Option(min=1, max=1000, help="Answers to draw for each input.")] = 1,
     trust_remote_code: Annotated[
@@ -148,14 +148,14 @@ def predict_command(
 
 def export_command(
     run: RunArgument,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Absent: a folder in RUN/exports.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: a folder in RUN/exports.")] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Merge the adapter into the base weights.")] = False,
     gguf: Annotated[
         str | None, typer.Option(metavar="TYPE", help="A GGUF file, such as Q8_0 or Q4_K_M, and a Modelfile.")
     ] = None,
     llama_cpp: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="llama.cpp's folder. Absent: SHARDRUN_LLAMA_CPP, or the PATH."),
+        typer.Option(metavar="DIR", help="llama.cpp's folder. Default: SHARDRUN_LLAMA_CPP, or the PATH."),
     ] = None,
     check: Annotated[bool, typer.Option(help="Compare the GGUF file with the trained model.")] = True,
     checkpoint: CheckpointOption = None,
@@ -168,7 +168,7 @@ def export_command(
     ] = False,
     dtype: Annotated[
         str | None,
-        typer.Option(metavar="TYPE", help="bf16, fp16 or fp32, for a full model. Absent: the run's."),
+        typer.Option(metavar="TYPE", help="bf16, fp16 or fp32, for a full model. Default: the run's."),
     ] = None,
 ) -> None:
     """Write a run's adapter or model as safetensors or GGUF, with its card. Needs no GPU.

@@ -38,7 +38,7 @@ def stop_command(
     run: RunArgument,
     wait: Annotated[bool, typer.Option(help="Wait until the run has saved and ended.")] = True,
 ) -> None:
-    """Save a run at the end of its step, and end it. For a sweep, do so with all its runs."""
+    """Save a run at the end of its current step, and stop it. For a sweep, stop all its runs."""
     from shardrun.launcher.runs.status import describe_status, stop_run
     from shardrun.launcher.sweeps.folder import SweepFolder
     from shardrun.launcher.sweeps.status import describe_sweep, stop_sweep

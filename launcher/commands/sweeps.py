@@ -24,7 +24,7 @@ def sweep_command(
         bool | None,
         typer.Option(
             "--submit/--local",
-            help="Queue the runs on Slurm, or train here. Absent: Slurm, if slurm.partition is set on a login node.",
+            help="Queue the runs on Slurm, or train here. Default: Slurm, if slurm.partition is set on a login node.",
             show_default=False,
         ),
     ] = None,
@@ -33,7 +33,7 @@ def sweep_command(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Train every combination of values, and stop the poor ones early. The same command again resumes.
+    """Train every combination of values, and stop the poor ones early. Run it again to resume.
 
     \b
     shardrun sweep job.yaml train.learning_rate=[1e-5,1e-4,1e-3] lora.r=[8,32]

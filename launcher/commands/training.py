@@ -20,13 +20,13 @@ def train_command(
     data: DataOption = None,
     debug: Annotated[
         bool,
-        typer.Option("--debug", help="A few steps in this process, with verbose logs, in its own folder."),
+        typer.Option("--debug", help="Run a few verbose steps in this process, in a separate folder."),
     ] = False,
     stop_at_step: Annotated[int | None, typer.Option(min=1, help="Save and stop after this step.")] = None,
     restart: RestartFlag = False,
     checkpoint: FromOption = None,
 ) -> None:
-    """Check, plan, train, evaluate and export. The same command again resumes.
+    """Check, plan, train, evaluate and export. Run the same command again to resume.
 
     \b
     shardrun train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl

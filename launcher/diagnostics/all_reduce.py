@@ -1,7 +1,4 @@
-"""A test all-reduce over this machine's devices, or a Slurm allocation's.
-
-Run as a module, it starts one node's ranks.
-"""
+"""Tests an all-reduce on this machine or its Slurm allocation. Run as a module, it starts one node's ranks."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`shardrun cache`: what the cache holds, who uses it, and deleting what nobody does."""
+"""`shardrun cache`: lists the cache's entries with the runs that use them, and deletes the unused ones."""
 
 import re
 import socket
@@ -27,7 +27,7 @@ _ENTRY = re.compile(r"\.?([0-9a-f]{32})(\.users|\.partial-[0-9a-f]{8})?")
 
 @dataclass(frozen=True)
 class Entry:
-    """One preparation of some data, or one reference model's log-probabilities."""
+    """One tokenized data set, or one reference model's log-probabilities."""
 
     path: Path
     kind: str
@@ -41,7 +41,7 @@ class Entry:
 
 
 def _is_live(user: dict[str, Any]) -> bool:
-    """Whether the process that `note_use` recorded is still there, or its run or sweep is running or queued."""
+    """Return whether the process that `note_use` recorded is alive, or its run or sweep is running or queued."""
     with suppress(psutil.Error):
         process = psutil.Process(user["pid"])
         is_same = user["host"] == socket.gethostname() and process.create_time() <= user["since"] + 1
@@ -63,7 +63,7 @@ def _sources(folder: Path) -> list[str]:
 
 
 def _files(folders: list[Path]) -> Iterator[tuple[int, float]]:
-    """The size and modification time of each file. One that a writer renames meanwhile is left out."""
+    """Yield the size and modification time of each file, skipping any that is renamed during the walk."""
     for file in (file for folder in folders for file in folder.rglob("*")):
         with suppress(OSError):
             if file.is_file():
@@ -102,7 +102,7 @@ def _pruned(entry: Entry) -> Entry:
 
 
 def inspect_cache(prune: bool = False, unused_seconds: float = 0) -> dict[str, Any]:
-    """Return what `shardrun cache --json` prints. `prune` deletes the entries that have been unused for that long."""
+    """Return what `shardrun cache --json` prints. `prune` deletes the entries not used for `unused_seconds`."""
     root = cache_root().absolute()
     names = ((kind, _ENTRY.fullmatch(path.name)) for kind in _KINDS for path in (root / kind).glob("*"))
     folders = {root / kind / match[1] for kind, match in names if match}
@@ -121,7 +121,6 @@ def inspect_cache(prune: bool = False, unused_seconds: float = 0) -> dict[str, A
 
 
 def describe_cache(cache: dict[str, Any]) -> str:
-    """Format the result of `inspect_cache`."""
     rows = [("kind", "size", "last used", "data", "latest run", "")]
     for entry in cache["entries"]:
         age = f"{format_duration(max(0, time.time() - entry['last_used']))} ago"

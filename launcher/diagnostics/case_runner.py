@@ -1,4 +1,4 @@
-"""Running one case: half of the steps, a save, a resume by new ranks, and the comparison."""
+"""Runs one case: trains half of its steps, saves, resumes with new ranks, and compares with the reference loop."""
 
 import subprocess
 import sys

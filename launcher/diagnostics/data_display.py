@@ -43,7 +43,6 @@ def _example(row: DataReport, coloured: bool) -> Text:
 
 
 def _bars(counts: dict[str, int]) -> list[str]:
-    """Draw a histogram, with one line for each count."""
     most = max(1, *counts.values())
     rows = [
         (name.replace("\n", "\\n"), f"{count:,}", "#" * max(round(_BAR_WIDTH * count / most), count > 0))
@@ -68,7 +67,7 @@ def _sources(splits: DataReport) -> str:
 
 
 def _fields(fields: list[DataReport]) -> str:
-    """List each source's fields by status. A field whose status differs between rows has its counts."""
+    """List each source's fields by status. A field whose status differs between rows also shows its row counts."""
     statuses = Counter((use["split"], use["source"], use["kind"], use["name"]) for use in fields)
     names: dict[tuple[str, str], dict[str, list[str]]] = {}
     for use in sorted(fields, key=lambda use: (use["kind"], _STATUSES.index(use["status"]))):

@@ -44,7 +44,7 @@ class Finding(NamedTuple):
 
     name: str
     state: Literal["ok", "warning", "failed"]
-    """A warning rules out some jobs, and a failure all of them. A failed training run rules out its settings."""
+    """A warning rules out some jobs, and a failure all. Under --train, a failure rules out that run's settings."""
     detail: str
     remedy: str | None = None
 
@@ -91,7 +91,6 @@ def check_driver(driver: Driver | None, torch_cuda: str | None, hardware: Hardwa
 
 
 def check_libraries(hardware: Hardware) -> Iterator[Finding]:
-    """Report whether each optional library is installed and imports."""
     for name, library in hardware.libraries.items():
         if library.problem:
             remedy = f"pip install --force-reinstall --no-deps --no-cache-dir {name}, or uninstall it."

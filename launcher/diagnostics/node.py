@@ -1,7 +1,7 @@
-"""Starting the ranks of many short runs. Run as a module, it is one node's part of that.
+"""The process that starts one node's ranks for each of the short runs of `doctor --train`.
 
-Importing the libraries takes far longer than a tiny run. So one process on each node imports them once, and
-forks the ranks of each `RankLaunch` that it reads, with the variables that `accelerate launch` would give them.
+Importing the libraries takes far longer than a tiny run. So one process on each node imports them once, and forks the
+ranks of each `RankLaunch` that it reads, with the variables that `accelerate launch` would give them.
 """
 
 import gc
@@ -44,7 +44,7 @@ class RankLaunch(NamedTuple):
     folder: str
     address: str
     port: int
-    """With `address`, where the ranks rendezvous."""
+    """The ranks rendezvous at `address` and this port."""
     seconds: float
     """The time after which the ranks are killed."""
     stop_at_step: int | None
@@ -118,9 +118,9 @@ def _succeeds_in_a_fork(action: Callable[[], object]) -> bool:
 
 
 def preload(modules: list[str], use_device: Callable[[], object] | None) -> None:
-    """Imports the modules here, unless a process forked afterwards could no longer call `use_device`.
+    """Import the modules into this process, unless that would make `use_device` fail in a later fork.
 
-    A library that starts CUDA as it is imported has that effect. Each rank then imports it for itself.
+    That happens with a library that starts CUDA as it is imported. Each rank then imports it for itself.
     """
 
     def load() -> bool:

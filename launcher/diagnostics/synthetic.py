@@ -38,7 +38,7 @@ def write_model(folder: Path, model_type: str, sizes: dict[str, Any], device: st
 
 
 def write_adapter(folder: Path, model_folder: Path) -> None:
-    """Saves a LoRA adapter that is not zero, so that each of its gradients counts from the first step."""
+    """Save a LoRA adapter with non-zero B matrices, so that A has gradients from the first step."""
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")

@@ -17,7 +17,7 @@ from shardrun.launcher.diagnostics.node_processes import NodeProcesses
 from shardrun.launcher.hardware.profile import Hardware
 from shardrun.trainer.util.errors import UserError
 
-# Once a failure calls for an override of one of these keys, later cases use it, so that they do not fail alike.
+# If a failure calls for an override of one of these keys, later cases use it, so that they do not repeat the failure.
 _CARRIED = ("execution.precision", "execution.attention", "execution.kernels")
 
 

@@ -25,11 +25,10 @@ class CaseFailure(NamedTuple):
 
 
 class RelativeErrors(NamedTuple):
-    """A run's relative differences from the reference loop."""
+    """A run's relative differences from the reference loop. `loss` and `gradient_norm` are those of the worst step."""
 
     loss: float
     gradient_norm: float
-    """The error at the worst step, as for the loss."""
     update: float
     """The error in the change of the trained weights over the whole run, taken as one vector."""
 
@@ -49,8 +48,7 @@ _ALLOWED_QUANTIZED = RelativeErrors(1e-2, 5e-2, 0.25)
 def plan_deviation(planned: Plan, ran: Plan) -> CaseFailure | None:
     """Return how the plan that ran differs from the one that was made, or None if it does not.
 
-    A run falls back from a kernel that fails its check and still gets the right result, so only its plan shows
-    that.
+    A run falls back from a kernel that fails its check and still gets the right result, so only its plan shows it.
     """
     if failed := ran.failed_checks:
         avoid: dict[str, Any] = {"execution.attention": "sdpa"} if "flash_attention" in failed else {}

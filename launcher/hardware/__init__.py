@@ -1,7 +1,7 @@
 """Hardware profiles, which tell the planner what the machines have.
 
-`profile` defines them. One comes from `detection` (this machine, through `nvidia` and `libraries`), from
-`catalogue` (a name such as `8xa100-80gb`, or a saved file) or from `partition` (a Slurm partition).
+`profile` defines them. `detection` profiles this machine, `partition` profiles a Slurm partition, and `catalogue` loads
+a profile from a saved file or by a name such as `8xa100-80gb`.
 """
 
 from shardrun.launcher.hardware.catalogue import load_hardware

@@ -51,8 +51,8 @@ def _gpu_problem(devices: list[Device]) -> str | None:
 def detect_hardware(try_imports: bool = False, check_gpus: bool = True) -> Hardware:
     """Profile this machine.
 
-    With `try_imports`, each optional library is imported to see that it works, which takes seconds. Without it,
-    an installed library is assumed to work. Without `check_gpus`, so are the GPUs, and torch is not asked.
+    `try_imports` imports each optional library to see that it works, which takes seconds. Otherwise an installed
+    library is assumed to work. With `check_gpus` false, torch is not asked whether it can use the GPUs.
     """
     host = local_host()
     devices, nvlink = _accelerators()

@@ -1,4 +1,4 @@
-"""Hardware profiles for a Slurm partition: its nodes are grouped by their GPUs, and any part of a group has one."""
+"""Groups a Slurm partition's nodes by their GPUs, and builds the hardware profile of any part of a group."""
 
 import re
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class NodeGroup:
     device: Device | None
     """One of the GPUs. None for nodes without GPUs, and for a GPU that the catalogue does not know."""
     feature: str | None = None
-    """The feature that tells these nodes from others with the same `--gres` name."""
+    """The Slurm feature that distinguishes these nodes from others with the same `--gres` name."""
 
     @property
     def most_nodes(self) -> int:
@@ -49,7 +49,6 @@ class NodeGroup:
         return Host(cores=cores, memory=mib * 2**20)
 
     def hardware(self, nodes: int, gpus: int, host: Host | None = None) -> Hardware:
-        """Return the profile of `nodes` of these nodes with `gpus` GPUs each."""
         host = host or self.share(gpus)
         devices = [self.device] * gpus if self.device and gpus else [cpu_device(host)]
         card, features = card_of(devices[0]), " ".join(self.nodes[0].features).lower()
@@ -112,7 +111,6 @@ def node_groups(partition: Partition, constraint: str | None = None) -> list[Nod
 
 
 def unknown_gpus(groups: list[NodeGroup]) -> UserError:
-    """Return the error for a partition whose GPUs cannot be identified."""
     types = " or ".join(sorted({repr(group.gpu_type) for group in groups if group.gpu_type}))
     what = (
         f"GPUs of type {types}, which the catalogue lacks" if types else "GPUs whose type Slurm does not name"
@@ -124,7 +122,7 @@ def unknown_gpus(groups: list[NodeGroup]) -> UserError:
 
 
 def partition_hardware(name: str | None) -> Hardware:
-    """Return the profile of the most that one job can get of the partition's group with the most GPUs."""
+    """Return the profile of the largest allocation that a job can get from the node group with the most GPUs."""
     *with_gpus, plain = node_groups(read_partition(name))
     known = [group for group in with_gpus if group.device]
     if with_gpus and not known:

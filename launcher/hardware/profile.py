@@ -54,7 +54,6 @@ class Hardware(Profile):
         return self.devices[0].kind
 
     def has(self, library: str) -> bool:
-        """Return whether an optional library works there."""
         return library not in self.libraries or self.libraries[library].works
 
 
@@ -66,7 +65,6 @@ def name_of(devices: Sequence[Device], nodes: int = 1) -> str:
 
 
 def on_nodes(node: Hardware, nodes: int) -> Hardware:
-    """Return the profile of `nodes` machines like this one."""
     return node.model_copy(update={"nodes": nodes, "name": name_of(node.devices, nodes)})
 
 

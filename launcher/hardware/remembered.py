@@ -1,4 +1,4 @@
-"""This machine's profile for `shardrun hardware`, with the checks that take seconds remembered from the last time."""
+"""Profiles this machine for `shardrun hardware`, and caches the results of the checks that take seconds."""
 
 import os
 import socket
@@ -16,7 +16,7 @@ _VARIABLES = ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_VISIBLE_DEVICES", "HIP_VISIB
 
 
 def _installation() -> list[Any]:
-    """What changes when a package, the driver or the library path does. Any install touches its site folder."""
+    """Return a cache key that changes with the packages, the driver or the library path."""
     sites = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
     driver = read_driver()
     return [
@@ -29,9 +29,9 @@ def _installation() -> list[Any]:
 
 
 def profile_this_machine() -> Hardware:
-    """Like `detect_hardware` with `try_imports`. Memory, disk and the GPUs' use are always read anew.
+    """Profile this machine, with its library imports and GPU check cached. A problem with the GPUs is never cached.
 
-    Which libraries import, and that torch can use the GPUs, is remembered. A problem with the GPUs never is.
+    Memory, disk space and the GPUs' use are read anew each time.
     """
     key = ["hardware", _installation()]
     if known := recall(key):

@@ -1,4 +1,4 @@
-"""Translating what the three tools pass on to PEFT: an adapter to start from, and a new adapter's targets."""
+"""Translates the other tools' PEFT settings: an adapter to start from, or the targets of a new adapter."""
 
 import math
 from pathlib import Path
@@ -16,7 +16,7 @@ _EXPERT_MODULES = {"gate_proj", "up_proj", "gate_up_proj", "down_proj", "w1", "w
 
 
 def ignore_settings(t: Translation, reason: str) -> None:
-    """Account for the keys of a new adapter, in a file that makes none. Its tool ignores them too."""
+    """Mark the LoRA keys as unnecessary in a file that creates no adapter. The file's own tool ignores them too."""
     own = [key for key in t.source if key.startswith("lora_") and "kernel" not in key]
     t.needless(reason, *own, *_RSLORA, *_DORA, "additional_target")
 
@@ -41,7 +41,7 @@ def continue_adapter(t: Translation, path: Any, *keys: str) -> None:
 
 
 def _module_names(value: Any) -> list[str]:
-    """Translate PEFT's `target_modules`, where a single text is a regular expression, commas and all."""
+    """Translate PEFT's `target_modules`. PEFT reads a single string as a regular expression, even if it has commas."""
     if isinstance(value, str) and not all(map(is_name, listed(value))):
         return [f"(?:{value})"]
     return [str(name) for name in listed(value)]
@@ -61,7 +61,7 @@ def _config_at_hand(name: str) -> dict[str, Any]:
 
 
 def _stores_experts_as_modules(config: dict[str, Any]) -> bool:
-    """Whether the model's files have a module for each expert. PEFT then takes a module's name for the experts too."""
+    """Return whether the checkpoint stores each expert as a module. PEFT's target names then match the experts too."""
     text = config.get("text_config") or config
     if not any("experts" in key and value for key, value in text.items()):
         return False
@@ -73,7 +73,7 @@ def _stores_experts_as_modules(config: dict[str, Any]) -> bool:
 
 
 def _adapt_experts(t: Translation) -> None:
-    """Give each expert an adapter of the file's whole rank, as PEFT does."""
+    """Give each expert an adapter of the full rank, as PEFT does."""
     lora = t.job["lora"]
     if any(map(t.flag, _DORA)):
         raise t.refusal("PEFT has no DoRA for experts. Remove DoRA, or the experts from the targets.")
@@ -83,10 +83,10 @@ def _adapt_experts(t: Translation) -> None:
 
 
 def put_targets(t: Translation, model: str, modules: Any, every_linear: bool, *keys: str) -> None:
-    """Set what a new adapter adapts, with the experts of a mixture only where the file's tool would adapt them.
+    """Set `lora.targets`. The experts of an MoE model are included only if the file's tool would adapt them.
 
-    `model` is the base model as the file names it, and `modules` is PEFT's `target_modules`. `every_linear` adds
-    the linear layers, which the tool lists itself and which never include stacked experts.
+    `model` is the base model as the file names it, and `modules` is PEFT's `target_modules`. `every_linear` means that
+    the tool adds all linear layers itself. Its list never includes stacked experts.
     """
     names = _module_names(modules)
     parameters = [str(name) for name in listed(t.get("lora_target_parameters"))]
@@ -130,7 +130,7 @@ def put_targets(t: Translation, model: str, modules: Any, every_linear: bool, *k
 
 
 def put_variant(t: Translation) -> None:
-    """Translate rsLoRA and DoRA. With both, rsLoRA's scale goes into alpha, which is multiplied by sqrt(r)."""
+    """Translate rsLoRA and DoRA. If both are on, the job uses DoRA and multiplies alpha by sqrt(r)."""
     lora = t.job["lora"]
     is_rslora, is_dora = any(map(t.flag, _RSLORA)), any(map(t.flag, _DORA))
     if is_rslora or is_dora:

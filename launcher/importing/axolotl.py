@@ -89,7 +89,7 @@ def _data(t: Translation) -> None:
 
 
 def _unfrozen(t: Translation) -> None:
-    """axolotl names what does train, by regular expressions for the start of a name, whose dots are plain dots."""
+    """Translate `unfrozen_parameters`: regular expressions that match the start of a name, with literal dots."""
     patterns = ["*"]
     for given in map(str, listed(t.get("unfrozen_parameters"))):
         name = re.sub(r"\[\d*:\d*\]$", "", given)
@@ -135,7 +135,7 @@ def _tokenizer(t: Translation) -> None:
 
 
 def _default_warmup(t: Translation) -> None:
-    """axolotl caps its default warm-up, which can be carried over only if the file gives the run's length."""
+    """Apply axolotl's cap on its default warm-up. That is possible only if the file gives `max_steps`."""
     if (
         t.get("warmup_steps") is not None
         or t.get("warmup_ratio") is not None

@@ -45,8 +45,8 @@ def convert(
 ) -> Translation:
     """Translate a file, without writing anything. Raises `UserError` if it gives no valid job.
 
-    `gpus` and `example_tokens` determine the global batch size. `out` is where the job will be written, which
-    its relative paths depend on. `trainer` says which of TRL's the file is for.
+    `gpus` and `example_tokens` determine the global batch size. `out` is where the job will be written, which its
+    relative paths depend on. `trainer` names the TRL trainer that the file is for.
     """
     source = {str(key): value for key, value in read_mapping(file).items()}
     t = Translation(file, source, gpus, example_tokens, out, trainer)

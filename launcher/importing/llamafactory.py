@@ -36,7 +36,7 @@ def _columns(t: Translation, place: str, entry: dict[str, Any]) -> dict[str, Any
 
 
 def _sources(t: Translation, key: str) -> list[dict[str, Any]]:
-    """Resolve data set names through `dataset_info.json`, looked for from the working directory and above the file."""
+    """Look up data set names in `dataset_info.json`, found from the working directory or a parent of the file."""
     named = Path(str(t.get("dataset_dir", "data")))
     candidates = [named, *(parent / named for parent in t.file.absolute().parents)]
     folder = next((folder for folder in candidates if (folder / _CATALOGUE).is_file()), None)
@@ -110,7 +110,7 @@ def _layer_count(t: Translation) -> int:
 
 
 def _frozen(t: Translation) -> None:
-    """A positive `freeze_trainable_layers` trains that many of the last layers, and a negative one the first."""
+    """Train the last N layers for a positive `freeze_trainable_layers`, and the first N for a negative one."""
     count = int(t.number("freeze_trainable_layers", 2))
     layers = range(_layer_count(t))[-count:] if count > 0 else range(-count)
     parts = ["" if name == "all" else f"*{name}" for name in listed(t.get("freeze_trainable_modules", "all"))]
@@ -122,7 +122,7 @@ def _frozen(t: Translation) -> None:
 
 
 def _one_adapter(t: Translation, key: str) -> str | None:
-    """Return the adapter that a key names. Leaving out one of several would give another model, so they are refused."""
+    """Return the adapter that a key names. Several are refused, since dropping any would change the model."""
     named = listed(t.get(key))
     if len(named) > 1:
         raise t.refusal(

@@ -1,4 +1,4 @@
-"""What the three tools' preference, reward and distillation jobs have in common."""
+"""Translates the keys of preference, reward and distillation jobs that the three tools have in common."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,18 +18,18 @@ _NEEDLESS = {
 
 
 def traits(t: Translation) -> ObjectiveTraits:
-    """Return the traits of the job's objective, which must have been translated."""
+    """Return the traits of the job's objective. Call it after the objective has been translated."""
     named = t.job.get("objective", {}).get("name")
     return OBJECTIVES[named or TASKS[t.job.get("task", "causal-lm")].objective]
 
 
 def scores_replies(t: Translation) -> bool:
-    """Return whether the job's rows compare or judge replies."""
+    """Return whether the job trains on preference data, paired or unpaired."""
     return traits(t).rows != "supervised"
 
 
 def put(t: Translation, name: str, options: Mapping[str, str], *keys: str) -> None:
-    """Set the objective that the source `keys` name. `options` maps each source key to the option that it is."""
+    """Set the objective's name, and credit it to the source `keys`. `options` maps source keys to its options."""
     t.put("objective.name", name, *keys)
     for key, option in options.items():
         if t.get(key) is not None:
@@ -37,7 +37,7 @@ def put(t: Translation, name: str, options: Mapping[str, str], *keys: str) -> No
 
 
 def dpo_loss(t: Translation, key: str, weights_key: str = "") -> None:
-    """Translate DPO's kind of loss: a name, or a list of one name and `sft`, which `weights_key` weighs."""
+    """Translate DPO's loss type: one name, or one name and `sft` with their weights in `weights_key`."""
     names = [str(name).lower() for name in listed(t.get(key, "sigmoid"))]
     own = [name for name in names if name != "sft"]
     if len(own) != 1 or own[0] not in _DPO_LOSSES:
@@ -62,7 +62,7 @@ def simpo(t: Translation, beta_key: str, *keys: str) -> None:
 
 
 def finish(t: Translation) -> None:
-    """Account for the keys that mean nothing to this objective. Call it after the tool's own keys."""
+    """Account for the keys that do not apply to this objective. Call it after the tool's own keys."""
     lora: Any = t.job["lora"]
     if not traits(t).dropout:
         if isinstance(lora, dict) and lora.pop("dropout", None) is not None:

@@ -1,4 +1,4 @@
-"""The keys that all three tools take from Transformers' TrainingArguments, or name alike."""
+"""Translates the keys that all three tools share. Most come from Transformers' TrainingArguments."""
 
 import re
 from dataclasses import replace
@@ -50,8 +50,7 @@ _NEEDLESS = {
 def batch(t: Translation, size_key: str, default_size: int, packing_key: str, packed: bool) -> None:
     """Set `train.global_batch_size` from the per-device size, the accumulation steps and the GPU count.
 
-    If the source packs examples, its tokens per step are converted to examples, so `data.max_length` must be
-    set first.
+    If the source packs examples, its tokens per step are converted to examples, so set `data.max_length` first.
     """
     keys = (size_key, "gradient_accumulation_steps")
     size, steps, gpus = t.number(size_key, default_size), t.number(keys[1], 1), t.gpus or 1
@@ -75,7 +74,6 @@ def _lose_rate(t: Translation, optimizer_name: str) -> None:
 
 
 def optimizer(t: Translation, key: str) -> None:
-    """Translate the optimizer that `key` names, and Adam's betas."""
     name = str(t.get(key, "adamw")).lower()
     if name == "sgd":
         t.put("train.optimizer", "sgd", key)
@@ -179,7 +177,7 @@ def _trackers(t: Translation) -> None:
 
 
 def _schedule_options(t: Translation) -> None:
-    """Translate the schedule's lowest rate, and the length of a `wsd` decay. Call it once the rate is set."""
+    """Translate the minimum learning rate and the length of a `wsd` decay. Set the learning rate first."""
     key, train = "lr_scheduler_kwargs", t.job["train"]
     given = t.get(key, {})
     options = t.mapping(key, parse_yaml(given, key) if isinstance(given, str) else given)

@@ -133,7 +133,7 @@ class Translation:
             self.not_carried[key] = reason
 
     def first(self, *keys: str) -> str:
-        """Return the first of these source keys that is set, or else the last. It overrides the others."""
+        """Return the first of these source keys that is set, or else the last. Marks the others as overridden by it."""
         chosen = next((key for key in keys if self.get(key) is not None), keys[-1])
         self.needless(f"{chosen} overrides it", *(key for key in keys if key != chosen))
         return chosen
@@ -160,7 +160,7 @@ class Translation:
         self.not_carried |= {f"{parent}.{key}": reason for key in keys}
 
     def lose_unusual(self, parent: str, names: Mapping[str, Any]) -> None:
-        """Record the nested keys that give a message's fields or speakers a name that shardrun does not detect."""
+        """Record as not carried over the nested keys that rename a message's field or role to an unknown name."""
         unusual = [key for key, name in names.items() if str(name) not in _USUAL_NAMES]
         self.lose_inner(
             parent, unusual, "messages are read by their usual names, such as role, content and user"

@@ -89,7 +89,7 @@ def _data(t: Translation) -> None:
 
 
 def _has_completions(t: Translation) -> bool | None:
-    """Whether the first row has a prompt and a completion, by which TRL decides. None if that is not a local file."""
+    """Return whether the first row has a prompt and a completion, as TRL checks. None if it is not in a local file."""
     from shardrun.trainer.data.readers.rows import Reading
     from shardrun.trainer.data.readers.sources import find_parts
 
@@ -103,7 +103,7 @@ def _has_completions(t: Translation) -> bool | None:
 
 
 def _trained_tokens(t: Translation) -> None:
-    """For the SFT trainer, which alone can train a prompt."""
+    """Set `data.train_on` and the text column for the SFT trainer, the only one that can train on prompts."""
     if t.get("dataset_text_field", "text") != "text":
         t.put("data.columns.text", t.get("dataset_text_field"))
     t.credit("data.columns", "dataset_text_field")

@@ -1,4 +1,4 @@
-"""Telling which of TRL's trainers a file is for, which it does not say, and translating that trainer's own keys."""
+"""Guesses which of TRL's trainers a file is for, since the file does not say, and translates that trainer's keys."""
 
 import re
 
@@ -47,7 +47,7 @@ _WORDS = {"sft": "sft", "dpo": "dpo", "kto": "kto", "orpo": "orpo", "simpo": "cp
 
 
 def _guess(t: Translation) -> tuple[str, str]:
-    """Return the likeliest trainer, and what shows it."""
+    """Return the likeliest trainer, and the evidence for it."""
     if t.get("gamma_beta_ratio"):
         return "cpo", "gamma_beta_ratio"
     if loss := t.get("loss_type"):
@@ -72,7 +72,7 @@ def _guess(t: Translation) -> tuple[str, str]:
 
 
 def trainer_of(t: Translation) -> str:
-    """Return the trainer that `--trainer` names, or else the one that the file's keys and names show."""
+    """Return the trainer that `--trainer` names, or else guess it from the file's keys and name."""
     if key := next(filter(t.get, _ONLINE_KEYS), None):
         raise t.refuse_reinforcement(f"The key {key}")
     if t.trainer:
@@ -105,7 +105,6 @@ def _distillation(t: Translation) -> None:
 
 
 def translate_objective(t: Translation, trainer: str) -> None:
-    """Set the job's objective or task from the keys of that trainer."""
     if trainer == "dpo":
         objectives.put(
             t, "dpo", {"beta": "beta", "label_smoothing": "label_smoothing", "rpo_alpha": "sft_weight"}

@@ -22,7 +22,7 @@ Changes = dict[str, Any]
 _SHORTEST = 128
 # Machines up to this many times the price of the cheapest that fits are compared with it.
 _PRICE_RANGE = 8
-# A machine is sensible if a step on it costs at most this many times the least, among those.
+# A machine is advised only if a step on it costs at most this many times the lowest cost among those machines.
 _SENSIBLE_COST = 1.5
 _EFFECTS = {
     "lora": "trains adapters instead of all weights",
@@ -65,7 +65,7 @@ def _execution_changes(job: Job) -> Iterator[Changes]:
 
 
 def _learning_changes(workload: Workload, hardware: Hardware) -> Iterator[list[Changes]]:
-    """Yield lists of changes that affect what is learned. The lists, and each list's changes, go from the mildest."""
+    """Yield lists of changes that affect what is learned. The mildest list comes first, as does its mildest change."""
     job, lengths = workload.job, example_lengths(workload.job, workload.shape, workload.facts)
     own = job.optimizer_traits
     if not own.shardable:
@@ -110,7 +110,7 @@ def _first_that_fits(
 
 
 def _other_hardware(workload: Workload, hardware: Hardware) -> str | None:
-    """Name the cheapest machine in the catalogue that fits the job, and is not so slow that it costs more."""
+    """Name the cheapest machine that fits the job, unless a step on it costs over 1.5 times a larger machine's."""
     fitting: list[tuple[float, Plan]] = []
     for other in catalogue():
         price = other.cost or 0.0
@@ -129,9 +129,9 @@ def _other_hardware(workload: Workload, hardware: Hardware) -> str | None:
 
 
 def advise(workload: Workload, hardware: Hardware, with_adapters: Callable[[], ModelShape]) -> list[str]:
-    """Return one line for each remedy that fits, starting with the arguments to add to the command.
+    """Return one line for each remedy that fits. A line starts with the arguments to add to the command.
 
-    Those that change least of what is learned come first. `with_adapters` measures the model with LoRA adapters,
+    The remedies that change least of what is learned come first. `with_adapters` measures the model with LoRA adapters,
     and is called only if that is needed.
     """
     lines = [

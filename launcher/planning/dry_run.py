@@ -43,7 +43,7 @@ def why_no_data(job: Job, files: ModelFiles) -> str | None:
 
 
 def workload_without_data(job: Job, why: str) -> tuple[Workload, ModelSpec]:
-    """Return the job's workload and its model. The plan will say `why` the examples' length is only assumed."""
+    """Return the job's workload and model spec, with an assumed example length. The plan reports `why`."""
     from shardrun.trainer.planning.lengths import example_lengths
     from shardrun.trainer.resolving.job import workload_of
     from shardrun.trainer.resolving.second_model import find_second_model

@@ -12,7 +12,7 @@ _WORTH_TILING = 4096
 
 
 def _within_backend(plan: Plan, tokens: int) -> Iterator[tuple[str, int]]:
-    """Yield keys and values that keep the backend. `tokens` is one device's part of the longest example."""
+    """Yield the keys and values that save memory on the same backend. `tokens` is the longest sequence shard."""
     if not plan.tile_tokens and tokens >= _WORTH_TILING:
         yield "tile_tokens", tokens // 8
     if not plan.activation_offload and plan.device == "cuda":
@@ -26,9 +26,8 @@ def _within_backend(plan: Plan, tokens: int) -> Iterator[tuple[str, int]]:
 def choices_with_less_memory(job: Job, plan: Plan, longest: int) -> Iterator[dict[str, Any]]:
     """Yield `execution` values that may use less memory than `plan`, the cheapest remedy first.
 
-    They are a smaller micro-batch, down to the `longest` example, then activation checkpointing, tiling and
-    activation offload, then more context parallelism, sharding or offload. All but the first two change only where
-    the job leaves them `auto`.
+    The order is: a smaller micro-batch (down to the `longest` example), activation checkpointing, tiling, activation
+    offload, then more sharding, context parallelism or offload. Only the first two override a key that the job pins.
     """
     least = -(-longest // plan.context_parallel)
     if plan.micro_batch_tokens > least:

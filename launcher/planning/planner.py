@@ -20,12 +20,12 @@ from shardrun.trainer.util.errors import UserError
 
 
 def with_own_deepspeed(workload: Workload) -> Workload:
-    """Return the workload with the keys pinned that the user's DeepSpeed file decides, if there is one."""
+    """Pin the `execution` keys that the user's DeepSpeed file decides, if the job has such a file."""
     return replace(workload, job=pins_from_deepspeed_config(workload.job))
 
 
 def with_merge_notice(workload: Workload, spec: ModelSpec) -> Workload:
-    """Return the workload with a warning, if servers will not take the job's adapter. `spec` must have its labels."""
+    """Add a warning if servers cannot load the job's adapter unmerged. `spec` must already have its label names."""
     notice = merge_notice(workload.job, spec)
     return replace(workload, warnings=[notice]) if notice else workload
 
@@ -40,7 +40,6 @@ def plan_workload(workload: Workload, spec: ModelSpec, hardware: Hardware) -> Pl
 
 
 def require_fit(plan: Plan) -> None:
-    """Raise `UserError`, with the plan's advice, if the plan does not fit."""
     if not plan.fits:
         raise UserError(refusal(plan))
 

@@ -8,7 +8,7 @@ _FORWARD_SHARE = {True: 1 / 2, False: 1 / 3}
 
 
 def steps_worth(workload: Workload, total_steps: int) -> float:
-    """Return the run's work in training steps, with an empty cache of the reference's log-probabilities."""
+    """Return the run's total work in units of one training step, assuming that no reference pass is cached."""
     job, facts, traits = workload.job, workload.facts, workload.job.objective.traits
     passes = traits.further_passes * total_steps
     if traits.uses_reference:

@@ -232,7 +232,7 @@ def plan_on_all(workload: Workload, hardware: Hardware) -> Plan | None:
 
 
 def make_plan(workload: Workload, hardware: Hardware, advise: Callable[[], list[str]] = list) -> Plan:
-    """Return the fastest plan that fits or, if none does, the closest one, with `fits` false and what `advise` returns.
+    """Return the fastest plan that fits. If none does, return the closest, with `fits` false and `advise`'s advice.
 
     Raises `UserError` if the job pins a layout that this hardware cannot run.
     """

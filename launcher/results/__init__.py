@@ -1,6 +1,6 @@
-"""Using a trained model: `shardrun eval` (`scoring`), `predict` (`predicting`) and `export` (`exporting`).
+"""Uses a trained model: `shardrun eval` (`scoring`), `predict` (`predicting`) and `export` (`exporting`).
 
-`subjects` opens what the user names: a run, an export or a Hub id. In a run, `models` finds `final/`, a checkpoint
-or the model that it began from, and `unchanged` checks that a run is scored with what it was trained with.
-`server_scoring` puts the rows to a server instead, through `http_json`. `gguf` exports for llama.cpp and Ollama.
+`subjects` opens the run, export or Hub id that the user names. `models` finds the model to load from a run, and
+`unchanged` checks that the run's tokenizer, data and objective have not changed since training. `server_scoring` scores
+a server's answers. `gguf` exports for llama.cpp and Ollama.
 """

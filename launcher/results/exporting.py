@@ -52,11 +52,11 @@ class ExportRequest:
     hub: str | None = None
     public: bool = False
     dtype: str | None = None
-    """The dtype of a full model's weights, or of those that a GGUF file is made from. None is the run's."""
+    """The dtype of a full model's weights, also as the input of a GGUF conversion. None means the run's dtype."""
 
 
 def _check_target(run: RunFolder, job: Job, folder: Path) -> None:
-    """Refuse a folder that is a run's own, that holds something other than an export, or that the job reads."""
+    """Refuse a folder that belongs to a run, holds anything but an export, or holds the job's inputs."""
     place = folder.resolve()
     runs = [run, *(RunFolder(parent) for parent in place.parents if (parent / "job.yaml").is_file())]
     for owner in filter(RunFolder.holds_a_run, runs):
@@ -90,7 +90,7 @@ def _source(run: RunFolder, job: Job, name: str | None) -> Exportable | None:
     try:
         return Exportable.checked(job, checkpoint)
     except UserError as error:
-        # This refuses an adapter whose base has changed.
+        # `job_for_result` raises for an adapter whose base has changed.
         with models.job_for_result(run, job, None, base=False):
             print(f"warning: {str(error).partition('. ')[0]}. final/ is used instead.", file=sys.stderr)
         return None
@@ -152,7 +152,7 @@ def _checked_dtype(job: Job, request: ExportRequest, gguf: GgufExport | None) ->
 
 
 def _gguf_export(job: Job, request: ExportRequest) -> GgufExport | None:
-    """Find llama.cpp and check the type, if a GGUF file is asked for. This takes no time."""
+    """Find llama.cpp and check the GGUF type before any slow work starts. Returns None without --gguf."""
     if request.gguf is None:
         if request.llama_cpp or not request.checks_gguf:
             raise UserError("--llama-cpp and --no-check go with --gguf TYPE. Add that, or leave them out.")
@@ -170,7 +170,6 @@ def _gguf_export(job: Job, request: ExportRequest) -> GgufExport | None:
 
 @activity("Exporting")
 def _write(run: RunFolder, job: Job, request: ExportRequest, gguf: GgufExport | None) -> Path:
-    """Write a checked export, and return its folder."""
     out, precision = request.out, _checked_dtype(job, request, gguf)
     if out:
         with writing_to(out, _REMEDY):
@@ -195,7 +194,7 @@ def _write(run: RunFolder, job: Job, request: ExportRequest, gguf: GgufExport | 
 def export_run(run: RunFolder, request: ExportRequest) -> Path:
     """Export a run's model as asked, push it to the Hub if asked, and return its folder.
 
-    For a finished run of which nothing else is asked, `final/` is already the export.
+    If the run is finished and no option changes the output, nothing is written: `final/` is the export.
     """
     job = models.job_of(run, {"export.hub": request.hub} if request.hub else {})
     pushes, gguf = request.push or request.hub is not None, _gguf_export(job, request)

@@ -52,7 +52,7 @@ def job_of(run: RunFolder, overrides: Overrides = ()) -> Job:
 
 
 def is_finished(run: RunFolder) -> bool:
-    """Return whether the run's result is `final/`: it has ended, or nothing else is left of it."""
+    """Return whether `final/` is the run's result: it exists, and the run has finished or has no checkpoint left."""
     return run.has_final and (
         run.read_status().get("state") == "finished" or not checkpoints.saved_steps(run)
     )
@@ -64,7 +64,7 @@ def final_step(run: RunFolder) -> int | None:
 
 
 def find_checkpoint(run: RunFolder, name: str | None) -> Checkpoint:
-    """Return the checkpoint with this step or path or, without a `name`, the newest whose weights are sound."""
+    """Return the checkpoint with this step or path. Without a `name`, return the newest with undamaged weights."""
     folders = checkpoints.step_folders(run.checkpoints)
     if name and not name.isdecimal():
         folder = run.checkpoints / name if (run.checkpoints / name).is_dir() else Path(name).absolute()
@@ -134,7 +134,7 @@ def verify_export(folder: Path, remedy: str) -> None:
 
 @dataclass(frozen=True)
 class Exportable:
-    """A checkpoint, with the model that it goes on. Make one with `checked`."""
+    """A checkpoint, with the job and the base model that it belongs to. Create one with `checked`."""
 
     checkpoint: Checkpoint
     job: Job
@@ -192,10 +192,10 @@ def check_base_of_adapter(files: ModelFiles, stored: RunIdentity, trained: Path)
 
 @contextmanager
 def job_for_result(run: RunFolder, job: Job, checkpoint: str | None, base: bool) -> Iterator[Job]:
-    """Yield the job with its `model` set to `final/` or a checkpoint or, with `base`, left as it is.
+    """Yield the job with its `model` pointing at `final/` or a checkpoint. With `base`, the model is left unchanged.
 
-    A checkpoint is first exported to a temporary folder, so that the model tested is the one that would be
-    shipped. Raises `UserError` if that model is damaged, or stands on a base model that has changed.
+    A checkpoint is first exported to a temporary folder, so that the model tested is the one that would be shipped.
+    Raises `UserError` if that model is damaged, or its base model has changed.
     """
     job = job.updated({"execution.deepspeed_config": None})
     if base and checkpoint:

@@ -44,11 +44,11 @@ def _write(text: str) -> None:
 
 @dataclass(frozen=True)
 class Asking:
-    """The options of `predict` that only a model that generates has."""
+    """The options of `predict` that apply only to models that generate text."""
 
     system: str | None = None
     tools: str | None = None
-    """A JSON file of tool definitions, or those as JSON."""
+    """The tool definitions, as JSON text or as the path of a JSON file."""
     temperature: float | None = None
     samples: int = 1
 
@@ -58,7 +58,7 @@ class Asking:
         return _DEFAULT_TEMPERATURE * (self.samples > 1) if self.temperature is None else self.temperature
 
     def check(self, job: Job) -> None:
-        """Raise `UserError` for an option that the job's task, or another option, would make void."""
+        """Raise `UserError` for an option that does not apply to the job's task, or conflicts with another."""
         if not job.traits.generates and (self.temperature is not None or self.samples > 1):
             raise UserError(f"--temperature and --samples are for generated text, and {job.task} has none.")
         if not job.traits.causal and (self.system or self.tools):
@@ -90,7 +90,7 @@ class Asking:
 
 
 class LoadedModel:
-    """A model, for prediction. Inputs can be read and checked before `load`, which reads the weights."""
+    """A model that predicts. Inputs can be encoded and checked before `load` reads the weights."""
 
     def __init__(self, job: Job, label_names: Sequence[str], asking: Asking) -> None:
         job = job.updated({"data.system": asking.system}) if asking.system else job
@@ -156,7 +156,7 @@ class LoadedModel:
                 yield {"prediction": drawn[0]} | ({"samples": drawn} if len(drawn) > 1 else {})
 
     def _requests(self, row: list[Encoded]) -> list[GenerationRequest]:
-        """One for each sample. The seeds follow from the job's and the input's number, so a command repeats."""
+        """Return one request per sample, seeded by the job's seed and the input's number so that it is repeatable."""
         number, samples = next(self._asked), range(self._asking.samples)
         seeds = [seed_for(self.job.train.seed, number, sample) for sample in samples]
         return [
@@ -165,7 +165,7 @@ class LoadedModel:
         ]
 
     def show(self, row: list[Encoded]) -> Any:
-        """Print the prediction for one input, as it is generated where it can be, and return it."""
+        """Print the prediction for one input, streaming it if possible, and return it."""
         if not self.job.traits.generates or self.job.eval.num_beams > 1:
             (answer,) = self.answers([row])
             _write(self.predictor.in_words(answer) + "\n")

@@ -33,7 +33,7 @@ _SAMPLE_KEY = "data.max_samples"
 
 
 def open_for_scoring(name: str, overrides: Overrides) -> Subject:
-    """Open the subject of an evaluation. There `data.max_samples` counts the scored rows, and not the trained ones."""
+    """Open the model to evaluate. An override of `data.max_samples` limits the scored rows, not the training rows."""
     others = chosen_overrides(overrides, lambda key: key != _SAMPLE_KEY)
     subject, asked = open_subject(name, others), dict(parsed_overrides(overrides)).get(_SAMPLE_KEY)
     return replace(subject, most_rows=load_job(subject.job.to_dict(), {_SAMPLE_KEY: asked}).data.max_samples)
@@ -70,7 +70,7 @@ def _note(text: str) -> None:
 
 
 def _ranks(run: RunFolder | None, job: Job) -> tuple[int, bool]:
-    """Return the number of ranks, and whether to shard the model. One that trained unsharded fits on one device."""
+    """Return the number of ranks, and whether to shard. A model that was trained unsharded fits on one device."""
     import torch
 
     asked, plan = job.execution.processes_per_node, run.read_plan() if run else None
@@ -104,7 +104,7 @@ def _score(subject: Subject, job: Job, split: StoredSplit, scratch: Path) -> dic
 def _evaluate(
     subject: Subject, data: list[str], label: str, score: Callable[[StoredSplit, Path], dict[str, float]]
 ) -> tuple[dict[str, float], Path]:
-    """Call `score` with the rows and a scratch folder, and keep what it gives in a folder named after `label`."""
+    """Call `score` with the rows and a scratch folder, and store its results in a folder named after `label`."""
     job, run = subject.job, subject.run
     check_hooks(job)
     rows_job = load_job(job.to_dict(), {"data.eval": data}) if data else job
@@ -162,7 +162,7 @@ def score_model(
 def score_on_server(
     subject: Subject, data: list[str], url: str, model: str | None
 ) -> tuple[dict[str, float], Path]:
-    """Like `score_model`, with the answers of an OpenAI-compatible server. A server gives no loss."""
+    """Score an OpenAI-compatible server's answers, and return the metrics and their folder. There is no loss."""
     from shardrun.launcher.results.server_scoring import Server, score_server
 
     job = subject.job
@@ -186,7 +186,6 @@ def score_subject(
     subject: Subject, data: list[str], checkpoint: str | None, base: bool, server: str | None,
     server_model: str | None,
 ) -> tuple[dict[str, float], Path]:  # fmt: skip
-    """Call `score_on_server` or `score_model`, as the options of `shardrun eval` ask."""
     if server and (base or checkpoint):
         raise UserError("--server scores the model that the server has. Leave out --base and --checkpoint.")
     if server_model and not server:

@@ -66,7 +66,7 @@ class Server:
 
 
 class _ServerWriter:
-    """A `predictor.Generate` that asks a server, and notes where the server departs from training."""
+    """A `predictor.Generate` that asks a server, and records where the server differs from training."""
 
     def __init__(self, server: Server, predictor: TextGenerator) -> None:
         self._server, self._job, self._tokenizer = server, predictor.job, predictor.spec.tokenizer
@@ -111,7 +111,7 @@ class _ServerWriter:
         return self._reply(request.chat, choice["message"]) if request.chat else str(choice["text"])
 
     def _reply(self, chat: ScoredChat, message: dict[str, Any]) -> str:
-        """The reply as the model wrote it: the calls that the server has parsed go back into the template's form."""
+        """Return the reply as the model wrote it. Tool calls that the server parsed are rendered back into text."""
         template, text = chat.template(self._tokenizer), str(message.get("content") or "")
         if message.get("tool_calls"):
             return write_calls(template, read_calls(message["tool_calls"], Findings()), text)

@@ -1,4 +1,4 @@
-"""What `eval` and `predict` are given: a run, or a model that stands alone in a folder or on the Hub."""
+"""Opens the subject of `eval` or `predict`: a run, or a standalone model in a folder or on the Hub."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -48,7 +48,7 @@ class Subject:
     label_names: list[str]
     run: RunFolder | None = None
     most_rows: int | None = None
-    """How many of the rows an evaluation draws. None is all."""
+    """How many rows an evaluation samples. None means all."""
 
     @cached_property
     def as_trained(self) -> "AsTrained | None":
@@ -57,7 +57,7 @@ class Subject:
         return AsTrained(self.run) if self.run else None
 
     def as_loaded(self, checkpoint: str | None, base: bool) -> AbstractContextManager[Job]:
-        """Yield the job whose `model` is the one to load, as `models.job_for_result` does."""
+        """Return a context manager that yields the job with `model` set to the model to load."""
         if self.run:
             return models.job_for_result(self.run, self.job, checkpoint, base)
         if checkpoint or base:
@@ -78,9 +78,9 @@ def _section(values: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 
 def _as_trained(trained: Mapping[str, Any], is_adapter: bool) -> dict[str, Any]:
-    """The keys of an export's job that say how inputs are read and answers written.
+    """Return the keys of an export's training job that control how inputs are read and answers are generated.
 
-    The file may be a stranger's, so nothing is taken that names a file or runs code.
+    The file may be a stranger's, so no key is taken that names a file or runs code.
     """
     data, model, settings = (_section(trained, key) for key in ("data", "model", "eval"))
     source = next((each for each in data.get("train") or () if isinstance(each, dict)), {})
@@ -101,7 +101,7 @@ def _as_trained(trained: Mapping[str, Any], is_adapter: bool) -> dict[str, Any]:
 
 
 def _from_config(config: Mapping[str, Any], files: ModelFiles) -> dict[str, Any]:
-    """The task of a model that shardrun did not export, from its head."""
+    """Infer the task of a model that shardrun did not export, from its head."""
     architecture = str((config.get("architectures") or [""])[0])
     task = _PEFT_TYPES.get(str(files.adapter_config().get("task_type")))
     task = task or next((task for head, task in _HEADS.items() if architecture.endswith(head)), None)

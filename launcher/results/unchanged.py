@@ -1,4 +1,4 @@
-"""The checks by which `eval` refuses to score a run with something else than it was trained with."""
+"""Checks that `eval` scores a run with the tokenizer, data and objective that it was trained with."""
 
 from shardrun.launcher.results import models
 from shardrun.trainer.checkpoint.run_identity import RunIdentity
@@ -19,15 +19,15 @@ class AsTrained:
         self.run, self.job, self.stored = run, models.job_of(run), RunIdentity.of_run(run)
 
     def with_own_splits(self, job: Job, data: PreparedData) -> Job:
-        """Return the job that holds out the rows which the run held out, if a later correction would pick others."""
+        """Return a job that holds out the same rows as the run did, even if a later correction would pick others."""
         corrections = self.stored.corrections_for(job.task, data)
         fields = [each.ignored_field for each in corrections if each.ignored_field in data.split_columns]
         return job.updated({"data.ignore": [*job.data.ignore, *fields]}) if fields else job
 
     def check_rows(self, job: Job, spec: ModelSpec, data: PreparedData | None) -> None:
-        """Check that the tokenizer is the run's and, if the run's own hold-out will be scored, that `data` is too."""
+        """Check that the tokenizer is unchanged. If the run's held-out rows will be scored, check `data` too."""
         run, own, stored = self.run, self.job, self.stored
-        if job.model != own.model:  # An override asks for another reading on purpose.
+        if job.model != own.model:  # An override changes the model or tokenizer on purpose.
             return
         RunIdentity(tokenizer=tokenizer_checksums(spec)).check(stored, run.path, models.TO_USE)
         if data is None or job.data != own.data:
@@ -42,7 +42,7 @@ class AsTrained:
             )
 
     def check_objective(self, job: Job) -> None:
-        """Check that the loss is about to be computed with the code and the second model that the run had."""
+        """Check that the objective's code and its reference or teacher model are the same as in training."""
         run, own, stored = self.run, self.job, self.stored
         if (job.objective.name, job.objective.second_model) == (
             own.objective.name,

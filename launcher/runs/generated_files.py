@@ -21,7 +21,6 @@ _MULTI_NODE_PORT = 29500
 def accelerate_config(
     plan: Layout, precision: str, deepspeed_file: Path, main_address: str, port: int
 ) -> dict[str, Any]:
-    """Return the contents of `accelerate.yaml` for a layout."""
     config: dict[str, Any] = {
         "compute_environment": "LOCAL_MACHINE",
         # CPU ranks too: with MULTI_CPU, Accelerate would start one job for each.

@@ -1,7 +1,7 @@
-"""Refusing the job keys that would have no effect on this run.
+"""Refuses the job keys that would have no effect on this run.
 
-These are no validators of `Job`, and a value that the run folder's own job has is let through, so that every stored
-run still opens and resumes.
+A value that the run folder's stored job already has is accepted, so that every stored run still opens and resumes. That
+is why these checks are not validators of `Job`.
 """
 
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def _is_stored(job: Job, key: str) -> bool:
 
 def _refuse(job: Job, idle: Idle, resumes: bool = False) -> None:
     for key, reason in idle:
-        if resumes and key in learning_keys(job):  # The checkpoint may be another folder's, and fixes these.
+        if resumes and key in learning_keys(job):  # A checkpoint, even another folder's, fixes these keys.
             continue
         if _is_set(job, key) and not _is_stored(job, key):
             raise UserError(f"{key} would have no effect. {reason} Remove {key}.")
@@ -72,7 +72,7 @@ def _idle_on_data(job: Job) -> Idle:
 
 
 def check_keys(job: Job, resumes: bool) -> None:
-    """Raises `UserError` for a key that the job's other keys leave without effect."""
+    """Raise `UserError` for a key that has no effect, given the job's other keys."""
     _refuse(job, _idle_in_job(job), resumes)
 
 

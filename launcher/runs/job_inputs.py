@@ -47,7 +47,7 @@ def _inputs(job: Job) -> Iterator[tuple[str, Path]]:
 
 
 def check_inputs_are_spared(job: Job, doomed: Collection[Path], action: str, remedy: str) -> None:
-    """Raise `UserError` if the job reads any of the `doomed` files. `action` is what would delete or replace them."""
+    """Raise `UserError` if the job reads any of the `doomed` files, which `action` is about to delete or replace."""
     # A link is moved, not followed, so only its folder is resolved.
     places = {path.parent.resolve() / path.name for path in doomed}
     for key, path in _inputs(job):

@@ -57,7 +57,7 @@ class CheckedJob:
     asked_revision: str | None
     """`model.revision` as the user gave it."""
     private_quota: int | None = None
-    """Bytes that the owner of `export.hub` may store in private, where that is known."""
+    """The private storage quota of the owner of `export.hub`, in bytes, if it is known."""
 
     @property
     def job(self) -> Job:
@@ -87,7 +87,7 @@ def check_extras(job: Job, backend: str) -> None:
 
 
 def check_output(job: Job, restart: bool) -> None:
-    """Raise `UserError` if the job's `output` is not shardrun's to use, or a run there would replace what it reads."""
+    """Raise `UserError` if `output` is not shardrun's folder, or a run there would replace one of the job's inputs."""
     run = RunFolder.of(job)
     with writing_to(run.path, OUTPUT_REMEDY):
         run.check_is_ours()
@@ -98,7 +98,7 @@ def check_output(job: Job, restart: bool) -> None:
             "Set another `output`, or copy that out of the run's folder and name the copy.",
         )
     if not restart:
-        run.events()  # A stray line among them is refused now, and not after the last step.
+        run.events()  # Refuses a damaged metrics file now, and not after the last step.
 
 
 def _with_recorded_model(job: Job, state: checkpoints.CheckpointState) -> Job:
@@ -137,9 +137,9 @@ def _note_other_quantization(spec: ModelSpec, notify: Notify) -> None:
 
 
 def check_can_be_pushed(job: Job, merge: bool, remedy: str, files: ModelFiles | None = None) -> None:
-    """Raise `UserError` if the export would be an adapter whose base is in the run folder alone.
+    """Raise `UserError` if the export would be an adapter whose base model exists only in a run folder.
 
-    `files` are those that a new run starts from.
+    `files` are the model files that a run starts from. Without them, the run folder is asked.
     """
     held = is_held_by_a_run(files.name) if files else held_base(RunFolder.of(job).path)
     if job.lora and (is_fresh(job) or held) and not merge:
@@ -205,7 +205,7 @@ def preflight(
 
 
 def _check_resolved(resolved: Resolved) -> None:
-    """Check the keys that can be judged only with the model and the data at hand."""
+    """Check the keys that depend on the model and the prepared data."""
     from shardrun.trainer.evaluation.hooks import check_hooks_on
     from shardrun.trainer.resolving.identity import score_names
 
@@ -233,7 +233,7 @@ def _export_bytes(job: Job, plan: Plan) -> int:
 
 
 def check_quota(checked: CheckedJob, plan: Plan) -> None:
-    """Warn, before the training and not after it, if the export will be too large for the Hub's private quota."""
+    """Warn before training if the export will be too large for the Hub's private quota."""
     if checked.private_quota and checked.job.export.private:
         from shardrun.trainer.export.hub import warn_of_quota
 
@@ -253,7 +253,6 @@ def bytes_to_write(job: Job, plan: Plan) -> int:
 
 
 def check_disk(job: Job, plan: Plan) -> None:
-    """Raise `UserError` if the output disk has no room for what the run will write."""
     run = RunFolder.of(job)
     reused = sum(file.lstat().st_size for file in run.checkpoints.glob("step-*/*"))
     needed, free = bytes_to_write(job, plan) - reused, free_bytes(run.path)
@@ -277,7 +276,7 @@ def fetch_model(checked: CheckedJob, plan: Plan) -> None:
             f"{format_size(free)} free. Free some space, or set HF_HOME to a larger disk."
         )
     fetch_weights(files)
-    # Some embeddings show to be untrained only in the weights.
+    # Only the weights can show that some embeddings are untrained.
     if (notice := merge_notice(checked.job, checked.resolved.spec)) and notice not in plan.warnings:
         print(f"warning: {notice}", file=sys.stderr)
     if second := checked.resolved.second:

@@ -11,7 +11,7 @@ from shardrun.trainer.run.events import read_log
 from shardrun.trainer.run.folder import RECORDED_FILES, RunFolder
 from shardrun.trainer.util.errors import UserError
 
-# Files that ranks and libraries keep appending to, so that only their names can tell them.
+# Ranks and libraries keep appending to these files, so they have no checksum and are recognized by name.
 _LOG = re.compile(
     r"logs/(rank-\d+\.log|launch\.log|collectives/rank_\d+)|tensorboard/events\.out\.tfevents\.\d+\..+\.\d+\.\d+"
 )
@@ -61,7 +61,7 @@ def _is_as_written(run: RunFolder, file: Path) -> bool:
 
 
 def clear_run(run: RunFolder) -> None:
-    """Delete what the folder's run wrote, as far as it is unchanged. Its `exports/` stay."""
+    """Delete the files that the folder's run wrote, unless they were changed since. `exports/` is kept."""
     if not run.holds_a_run():
         return
     for folder in (run.final, run.starting_model, *_evaluations(run)):
@@ -76,7 +76,7 @@ def clear_run(run: RunFolder) -> None:
     ownership.remove_if_empty(
         run.collective_trace(0).parent, run.path / "tensorboard", run.evaluations_folder
     )
-    # The record stays, and marks the rest as a run's should this be cut short.
+    # The record stays, so that what is left is still known as a run's if this is interrupted.
     run.remove(*RECORDED_FILES)
     for file in (run.metrics_file, run.status_file):
         if _is_as_written(run, file) and not file.is_symlink():

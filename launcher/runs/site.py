@@ -17,13 +17,13 @@ class Site:
         return detect_hardware()
 
     def command(self, run: RunFolder, plan: Plan) -> list[str]:
-        """The command that starts all of the run's ranks. A lone one is spared `accelerate launch`'s imports."""
+        """Return the command that starts all ranks. A single rank skips `accelerate launch` and its imports."""
         if plan.traits.one_process:
             return [sys.executable, "-m", "shardrun.trainer", str(run.job_file)]
         return launch_command(run, plan)
 
     def hardware(self) -> Hardware:
-        """What the ranks will train on. GPUs that torch cannot use are refused here, before any rank starts."""
+        """Return the hardware to train on. Raises `UserError` for GPUs that torch cannot use."""
         hardware = self.detect()
         if hardware.kind == "cuda" and hardware.gpu_problem:
             raise UserError(

@@ -50,7 +50,7 @@ def _copy_events(run: RunFolder, source: Path) -> None:
 
 
 def home_of(checkpoint: Path) -> RunFolder:
-    """The run that a checkpoint is in, unless it was moved out."""
+    """Return the run folder that contains a checkpoint, assuming that the checkpoint was not moved."""
     return RunFolder(checkpoint.absolute().parent.parent)
 
 

@@ -36,7 +36,6 @@ def current_status(run: RunFolder) -> Status:
 
 
 def describe_status(run: RunFolder, status: Status) -> str:
-    """Format what `shardrun status` prints."""
     stage = f" ({status['stage']})" if status["state"] == "running" and status.get("stage") else ""
     lines = [
         f"{run.path.name}: {status['state']}{stage}, step {status['step']} of {status['total_steps'] or '?'}"

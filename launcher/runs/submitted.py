@@ -25,7 +25,6 @@ def _stop_marker(run: RunFolder) -> Path:
 
 
 def stop_was_asked(run: RunFolder, job_id: str) -> bool:
-    """Return whether `shardrun stop` was run for this Slurm job."""
     return _stop_marker(run).exists() and _stop_marker(run).read_text() == job_id
 
 

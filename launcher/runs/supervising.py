@@ -60,7 +60,6 @@ def stop_signals(stop_file: Path) -> Iterator[list[int]]:
 
 
 def ranks_environment(plan: Plan | None = None) -> dict[str, str]:
-    """Return the environment to start the ranks in."""
     environment = dict(os.environ)
     environment[LAUNCHER_PID] = f"{socket.gethostname()}:{os.getpid()}"
     # DeepSpeed looks for ninja on the path, which need not hold this environment's programs.
@@ -113,8 +112,7 @@ def _is_suspended(process: psutil.Process) -> bool:
 def _watch(run: RunFolder, child: psutil.Popen, processes: set[psutil.Process], hang_seconds: float) -> None:
     """Wait until the child exits or has to be killed, and keep `processes` up to date with its descendants.
 
-    It has to be killed after a second Ctrl-C, when a process stays suspended, or when it lingers after a
-    failure.
+    It has to be killed after a second Ctrl-C, when a process stays suspended, or when it lingers after a failure.
     """
     healthy_at = awake_at = time.monotonic()
     with stop_signals(run.stop_file) as signals:

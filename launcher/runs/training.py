@@ -80,8 +80,7 @@ def plan_with_fallback(checked: CheckedJob, hardware: Hardware, trying: dict[str
 def _can_recover(checked: CheckedJob, hardware: Hardware) -> bool:
     """Return whether the job would fit with `micro_batch_tokens` and `gradient_checkpointing` left `auto`.
 
-    A run overrides those two keys when it does run out of memory, so such a job gets a warning and not a
-    refusal.
+    A run overrides those two keys if it does run out of memory, so such a job gets a warning and not a refusal.
     """
     pins = dict.fromkeys(("micro_batch_tokens", "gradient_checkpointing"), "auto")
     return plan_with_fallback(checked, hardware, pins).fits
@@ -122,7 +121,7 @@ class Start:
 
 
 def launch(start: Start, arguments: Sequence[str], quiet: bool = False) -> Exit:
-    """Run the ranks with these arguments, on other plans if need be. If `quiet`, they write only to their logs."""
+    """Run the ranks with these arguments, and retry on another plan if that may help. `quiet` ranks only write logs."""
     checked, hardware = start.checked, start.hardware
     job, run = checked.job, RunFolder.of(checked.job)
     plan: Plan | None = start.plan
@@ -168,7 +167,7 @@ def prepared_start(
     job: Job, site: Site, show_plan: Callable[[Plan], None], restart: bool = False, start: Path | None = None,
     notify: Notify = print_note,
 ) -> Iterator[Start]:  # fmt: skip
-    """Check and plan a job, fetch its model, and hold its folder. A job that cannot work raises `UserError`."""
+    """Check and plan a job, fetch its model, and lock its folder. A job that cannot work raises `UserError`."""
     run = RunFolder.of(job)
     check_output(job, restart)
     with writing_to(run.path, OUTPUT_REMEDY), Claim(run) as claim:
@@ -193,7 +192,7 @@ def prepared_start(
         show_plan(plan)
         fetch_model(checked, plan)
         claim.take(clear=restart)
-        if restart:  # The old run's fallback went with it.
+        if restart:  # The old run's fallback plan was deleted with it.
             plan = plan_with_fallback(checked, hardware)
         run.write_job(checked.job)
         if start:
@@ -215,8 +214,7 @@ def run_training(
 ) -> Exit:
     """Check, plan and run a job to its end, and return the exit status. A job that cannot work raises `UserError`.
 
-    `start` is a checkpoint to resume from. With `debug`, the job should come from `debug_job`, because the run
-    in its folder is deleted first.
+    `start` is a checkpoint to resume from. `debug` deletes the folder's run first, so use it with `debug_job`.
     """
 
     def show_plan(plan: Plan) -> None:

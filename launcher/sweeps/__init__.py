@@ -1,6 +1,6 @@
-"""`shardrun sweep`: one ordinary run for each combination of some keys' values, with the poor ones stopped early.
+"""`shardrun sweep`: trains one ordinary run for each combination of values, and stops the poor ones early.
 
-`grid` reads the combinations from the overrides. `folder` holds the sweep's record, and `rounds` decides, from the
-runs' own events alone, which of them go on and how far. `sweeping` checks the runs and hands them to `local`, which
-uses this machine and its `gpus`, or to `on_slurm`. `status` shows and stops a sweep from another process.
+`grid` reads the combinations from the overrides, and `folder` holds the sweep's record. `rounds` decides from the runs'
+scores which of them continue. `sweeping` checks the runs and passes them to `local`, which trains on this machine, or
+to `on_slurm`. `status` shows and stops a sweep from another process.
 """

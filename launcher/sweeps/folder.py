@@ -16,24 +16,24 @@ FORMAT_VERSION = 1
 
 
 class SweepRecord(BaseModel):
-    """What a sweep must remember besides its runs' folders, which say how far each has come."""
+    """The sweep's own state. Each run's progress is in that run's folder."""
 
     format: int = FORMAT_VERSION
     job: dict[str, Any]
-    """The first run's job, by which another sweep in the same folder is told from a resume."""
+    """The first run's job, which distinguishes a resume from a different sweep in the same folder."""
     overrides: list[dict[str, Any]] = Field(min_length=1)
     """The swept keys' values, for each run."""
     metric: str
     greater_is_better: bool
     stops_early: bool
     failures: dict[int, str] = {}
-    """Why the sweep goes on without some runs, by their index. The next `shardrun sweep` tries them again."""
+    """The reason why each failed run was dropped, by its index. The next `shardrun sweep` tries them again."""
     queued: dict[int, str] = {}
-    """The runs that were last given to Slurm, each with the fraction of its steps that it was to reach."""
+    """The runs of the latest Slurm round, each with the fraction of its steps that it has to reach."""
     slurm_job_id: str | None = None
     """The Slurm job that will start the next round."""
     error: str | None = None
-    """Why that job could not."""
+    """Why the next round could not be queued."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class SweepFolder:
 
     @classmethod
     def at(cls, path: str | Path) -> "SweepFolder | None":
-        """The sweep in this folder, or None if it holds none."""
+        """Return the sweep in this folder, or None if it holds none."""
         sweep = cls(Path(path).expanduser().absolute())
         return sweep if sweep.record_file.is_file() else None
 
@@ -62,14 +62,14 @@ class SweepFolder:
         return self.path / "logs" / "next-round.log"
 
     def lock(self) -> FileLock:
-        """The lock of whichever process starts the runs. Only that process changes the record."""
+        """Return the lock that the process starting the runs holds. Only that process changes the record."""
         return FileLock(self.path / ".sweep.lock")
 
     def run(self, index: int) -> RunFolder:
         return RunFolder(self.path / run_name(index))
 
     def runs(self) -> list[RunFolder]:
-        """The runs that have a folder yet."""
+        """Return the runs whose folders already exist."""
         runs = map(self.run, range(len(self.read().overrides)))
         return [run for run in runs if run.job_file.is_file()]
 
@@ -89,5 +89,5 @@ class SweepFolder:
         self.write(self.read().model_copy(update=changes))
 
     def give_up(self, index: int, reason: str) -> None:
-        """Go on without this run."""
+        """Record a run as failed, so that the sweep continues without it."""
         self.update(failures=self.read().failures | {index: reason})

@@ -16,7 +16,7 @@ from shardrun.trainer.util.errors import UserError
 
 @dataclass(frozen=True)
 class SomeGpus(Site):
-    """Some of a machine's GPUs, by UUID, with their share of its host."""
+    """Some of a machine's GPUs, by UUID, with a proportional share of its cores and memory."""
 
     machine: Hardware
     gpus: dict[str, Device]
@@ -32,7 +32,7 @@ class SomeGpus(Site):
 
 
 def free_gpus(machine: Hardware) -> dict[str, Device]:
-    """The visible GPUs that no other process is using, by UUID."""
+    """Return the visible GPUs that no other process is using, by UUID."""
     driver = read_driver() if machine.kind == "cuda" else None
     gpus = visible_gpus(driver.gpus, os.environ.get("CUDA_VISIBLE_DEVICES")) if driver else []
     return {gpu.uuid: gpu.device for gpu in gpus if not gpu.device.used_by_others}
@@ -47,7 +47,7 @@ class GpuPool:
         self._lent: list[Site] = []
 
     def needed_by(self, checked: CheckedJob) -> int | None:
-        """The fewest of the GPUs that a job fits on, without an offload that it did not ask for. None if too many."""
+        """Return the fewest GPUs on which the job fits with no offload but its own, or None if the pool has too few."""
         from shardrun.launcher.planning.planner import with_own_deepspeed
         from shardrun.launcher.planning.search import make_plan
 
@@ -62,7 +62,7 @@ class GpuPool:
         return None
 
     def take(self, needed: int | None, waiting: int) -> Site | None:
-        """A place for a run, or None if it must wait. GPUs that the `waiting` runs would leave idle are shared out."""
+        """Reserve GPUs for a run, or return None if it must wait. Spare GPUs are divided among the `waiting` runs."""
         free = dict(self._all)
         for place in self._lent:
             if not isinstance(place, SomeGpus) or needed is None:

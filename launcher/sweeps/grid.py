@@ -38,12 +38,11 @@ class Grid:
     jobs: list[Job]
 
     def title(self, index: int) -> str:
-        """A run's folder and values, for messages."""
+        """Return a run's folder name and swept values, for messages."""
         return f"{run_name(index)} ({as_words(self.overrides[index])})"
 
 
 def run_name(index: int) -> str:
-    """The folder of the run at this index, which counts from 0."""
     return f"run-{index + 1}"
 
 
@@ -63,7 +62,7 @@ def _admits_list(annotation: Any) -> bool:
 
 
 def _takes_list(key: str) -> bool:
-    """Whether one value of the key may be a list, as one of `lora.targets` or `data.columns.prompt` may."""
+    """Return whether a single value of the key can be a list, as with `lora.targets` or `data.columns.prompt`."""
     fields = dict(dotted_keys())
     if key in fields:
         return _admits_list(fields[key].annotation)
@@ -71,7 +70,7 @@ def _takes_list(key: str) -> bool:
 
 
 def _choices(key: str, value: Any) -> list[Any] | None:
-    """The values to try for a key, or None if `value` is an ordinary override."""
+    """Return the values to try for a key, or None if `value` is an ordinary override."""
     if key in FREE_TEXT and isinstance(value, str) and value.startswith("[") and "," in value:
         with suppress(UserError):  # Then it is a text that begins with a bracket.
             value = parse_yaml(value, key)

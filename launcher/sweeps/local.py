@@ -41,7 +41,7 @@ class _Running:
 
 @dataclass
 class LocalSweep:
-    """Takes a sweep, whose lock this process holds, through its rounds."""
+    """Runs a sweep's rounds. This process must hold the sweep's lock."""
 
     sweep: SweepFolder
     grid: Grid

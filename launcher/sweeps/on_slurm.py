@@ -1,7 +1,7 @@
-"""A sweep as Slurm jobs, with no process on the login node.
+"""Runs a sweep as Slurm jobs, with no process on the login node.
 
-Each run of a round is a job of its own, which requeues itself as any submitted run does. One small job depends on them
-all. When they have ended, it calls `advance`, which queues the next round and another such job. It imports no torch.
+Each run of a round is a job of its own, which requeues itself like any submitted run. One small job depends on them
+all. It calls `advance`, which queues the next round and another such job. This module imports no torch.
 """
 
 import sys
@@ -59,7 +59,7 @@ def _queue_next_round(sweep: SweepFolder, after: Sequence[str]) -> str:
 
 
 def _still_queued(sweep: SweepFolder) -> list[str]:
-    """Give up on the runs whose jobs ended short of their marks, and return the ids of the jobs that go on."""
+    """Return the ids of the live Slurm jobs, and drop each run whose job ended before it reached its mark."""
     record, live = sweep.read(), []
     for index, share in record.queued.items():
         run = sweep.run(index)
@@ -73,7 +73,7 @@ def _still_queued(sweep: SweepFolder) -> list[str]:
 
 
 def advance(sweep: SweepFolder) -> None:
-    """Queue the sweep's next round, if it has one. Hold its lock. Raises `UserError` if Slurm refuses a job."""
+    """Queue the next round, if any, or raise `UserError` if Slurm refuses. The caller must hold the sweep's lock."""
     if sweep.stop_file.exists():
         return
     if not (jobs := _still_queued(sweep)):

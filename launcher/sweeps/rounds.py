@@ -1,7 +1,7 @@
-"""Successive halving (Jamieson and Talwalkar 2016), by thirds: which runs go on, and how far.
+"""Successive halving (Jamieson and Talwalkar 2016): after each round, the best third of the runs continues.
 
-Every run has its whole schedule from the start, and is only stopped and resumed at *marks*, where it is scored. The
-next round is a pure function of those scores, so a sweep that is killed makes the same choices when it goes on.
+Every run follows its full schedule, and is only paused for scoring at *marks*: 1/9 and 1/3 of its steps. The next round
+is a pure function of those scores, so a sweep that is killed makes the same choices when it resumes.
 """
 
 import math
@@ -41,12 +41,12 @@ class Standing:
         return self.is_finished or self._mark(share) is not None
 
     def score_at(self, share: Fraction) -> float | None:
-        """The score at a mark that it has reached or, if it finished without stopping there, that of `final/`."""
+        """Return the score at a mark that the run has reached, or the final score if it did not stop there."""
         return self.final if (step := self._mark(share)) is None else self.marks[step]
 
     @property
     def score(self) -> float | None:
-        """The latest."""
+        """The run's latest score."""
         return self.final if self.is_finished or not self.marks else self.marks[max(self.marks)]
 
 
@@ -80,7 +80,7 @@ def read_standings(sweep: SweepFolder, record: SweepRecord) -> list[Standing]:
 
 
 def ranked(standings: Sequence[Standing], share: Fraction, greater_is_better: bool) -> list[Standing]:
-    """The runs that have a score at this mark, the best first. Of equals, the earlier in the grid comes first."""
+    """Return the runs that have a score at this mark, the best first. Ties go to the earlier run in the grid."""
     scores = [(score, each) for each in standings if (score := each.score_at(share)) is not None]
     scores.sort(key=lambda pair: (-pair[0] if greater_is_better else pair[0], pair[1].index))
     return [each for _, each in scores]
@@ -89,7 +89,7 @@ def ranked(standings: Sequence[Standing], share: Fraction, greater_is_better: bo
 def choose_round(
     standings: Sequence[Standing], failed: Collection[int], greater_is_better: bool, stops_early: bool
 ) -> Round:
-    """The first round that still has work to do, or else the last. The next best run takes a failed one's place."""
+    """Return the first round with pending runs, or else the last. The next best run takes a failed run's place."""
     entrants, places = [each for each in standings if each.index not in failed], len(standings)
     for share in _MARKS if stops_early else ():
         if len(entrants) <= 1:
@@ -114,5 +114,5 @@ def next_round(sweep: SweepFolder) -> Round:
 
 
 def why_short(status: dict[str, object]) -> str:
-    """Why a run whose processes have ended did not get as far as it was sent."""
+    """Return the reason why a run ended before it reached its mark."""
     return str(status.get("error") or f"It was stopped at step {status['step']}.")

@@ -80,7 +80,6 @@ def sweep_status(sweep: SweepFolder) -> Status:
 
 
 def describe_sweep(sweep: SweepFolder, status: Status) -> str:
-    """Format a sweep's status as a table of its runs, with what to do next."""
     keys = list(status["runs"][0]["overrides"])
     rows, errors = [["run", *keys, "state", "step", status["metric"]]], []
     for index, run in enumerate(status["runs"]):

@@ -1,4 +1,4 @@
-"""The order of `shardrun sweep`: claim the folder, check every run, then run the rounds here or queue them."""
+"""`shardrun sweep`: locks the folder, checks every run, then runs the rounds here or queues them on Slurm."""
 
 import shutil
 import time
@@ -43,7 +43,7 @@ _KEEP_THE_LOSS = ("data.shuffle", "data.max_samples", "data.train.weight")
 
 
 def _changes(record: SweepRecord, grid: Grid) -> list[str]:
-    """How the sweep that is asked for differs from the folder's, in what a resume may not change."""
+    """List the differences between the requested sweep and the stored one that rule out a resume."""
     if record.overrides != grid.overrides:
         swept = {
             key: list(dict.fromkeys(as_text(run[key]) for run in record.overrides))
@@ -85,7 +85,7 @@ def _warn_of_scores(grid: Grid, notify: Notify) -> None:
 
 
 def _check_begun(job: Job, checkpoint: Path | None, notify: Notify) -> CheckedJob:
-    """Check a run that has begun. If it cannot go on as it began, its scores cannot be ranked with the others'."""
+    """Check that a started run can resume unchanged. Otherwise its scores cannot be compared with the others'."""
     run, checked = RunFolder.of(job), preflight(job, checkpoint, notify=notify)
     stored = RunIdentity.of_run(run)
     if checkpoint is None and not stored.corrections_for(job.task, checked.resolved.data):
@@ -94,7 +94,7 @@ def _check_begun(job: Job, checkpoint: Path | None, notify: Notify) -> CheckedJo
 
 
 def _check_same_start(checked: CheckedJob, grid: Grid) -> None:
-    """Check that a run would begin from the adapter of which the runs that have begun keep their copies."""
+    """Check that a new run would start from the same adapter as the sweep's earlier runs did."""
     files = checked.resolved.spec.files.unmerged()
     fetch_weights(files)
     now, model = RunIdentity(base_model=fingerprint(files), files=files), checked.job.model
@@ -110,9 +110,9 @@ def _check_same_start(checked: CheckedJob, grid: Grid) -> None:
 def _check_runs(
     grid: Grid, restart: bool, pool: GpuPool | None, notify: Notify
 ) -> tuple[dict[int, int | None], dict[int, str]]:
-    """Check each run as `train` would. Raises `UserError` if what a run began with has changed or is gone.
+    """Check each run as `train` would. Raises `UserError` if a started run's inputs have changed or are gone.
 
-    Returns, by index, how many of the pool's GPUs each sound, unfinished run needs, and why the others cannot work.
+    Returns two dicts by run index: the GPUs that each valid, unfinished run needs, and why each invalid run is refused.
     """
     needed, refused = dict[int, int | None](), dict[int, str]()
 
@@ -150,7 +150,7 @@ def _check_runs(
 
 
 def _check_has_no_strangers(sweep: SweepFolder, grid: Grid) -> None:
-    """Refuse a run that has the name of one of the sweep's, and that no sweep in this folder made."""
+    """Refuse an existing run that this sweep did not create, in a folder that one of its runs would use."""
     own = len(sweep.read().overrides) if sweep.record_file.exists() else 0
     for run in map(sweep.run, range(own, len(grid.jobs))):
         if run.job_file.is_file():
@@ -160,7 +160,7 @@ def _check_has_no_strangers(sweep: SweepFolder, grid: Grid) -> None:
 
 
 def _clear(sweep: SweepFolder, grid: Grid) -> None:
-    """Delete the folder's runs as `train --restart` does, once it is sure that the new jobs read nothing of them."""
+    """Delete the sweep's runs as `train --restart` does, after checking that no new job reads their files."""
     count = max(len(grid.jobs), len(sweep.read().overrides) if sweep.record_file.exists() else 0)
     runs = [run for run in map(sweep.run, range(count)) if run.holds_a_run()]
     for run in runs:
@@ -197,7 +197,7 @@ def run_sweep(
 ) -> Status:
     """Run or resume a sweep to its end or, on Slurm, until its jobs are queued. Returns its status.
 
-    Without a choice, it goes to Slurm if the job names a partition and this is a login node.
+    If `on_slurm` is None, Slurm is used when the job names a partition and this is a login node.
     """
     sweep, first = SweepFolder(grid.output), grid.jobs[0]
     notify: Notify = cache(lambda text: print_note(visible(text)))  # Most notes would come from every run.

@@ -1,5 +1,5 @@
-"""`shardrun export --gguf`: a file for llama.cpp and Ollama, and the proof that it answers as the trained model does.
+"""`shardrun export --gguf`: writes a file for llama.cpp and Ollama, and checks it against the trained model.
 
-`exporting` is the order of the work. `llama_cpp` finds and runs llama.cpp's own converter and quantizer, and `server`
-its server. `cases` picks the rows to compare on, `check` compares, and `modelfile` writes Ollama's file.
+Start at `exporting`. `llama_cpp` finds and runs llama.cpp's converter and quantizer, and `server` runs its server.
+`cases` picks the rows to compare on, `check` compares, and `modelfile` writes Ollama's Modelfile.
 """

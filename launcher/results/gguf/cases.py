@@ -1,4 +1,4 @@
-"""The few rows on which a GGUF file is compared with the trained model, and what that model makes of them."""
+"""Picks a few rows for the check of a GGUF file, and computes the trained model's log-probabilities on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ _QUESTION, _ANSWER = "What is the capital of France?", "The capital of France is
 
 @dataclass(frozen=True)
 class Case:
-    """A prompt as training wrote it, and the start of the reply that follows."""
+    """A prompt as it was rendered in training, and the first tokens of its reply."""
 
     origin: str
     chat: ScoredChat | None
@@ -67,7 +67,7 @@ def _case(split: Split, row: list[int], tokenizer: Tokenizer) -> Case:
 
 
 def _rows(job: Job, spec: ModelSpec) -> Split | None:
-    """The held-out rows or, without any, some of the training rows. None if the data cannot be read here."""
+    """Return the held-out rows, or some training rows if there are none. Returns None if the data cannot be read."""
     try:
         encoder = row_encoder(job, spec)
         data = prepare_data(job, encoder)
@@ -84,7 +84,7 @@ def _rows(job: Job, spec: ModelSpec) -> Split | None:
 
 
 def choose_cases(job: Job, spec: ModelSpec) -> list[Case]:
-    """A few of the run's rows, spread evenly. A model with a chat template always gets a chat among them."""
+    """Pick a few evenly spaced rows. If the model has a chat template, at least one case is a chat."""
     tokenizer, cases = spec.tokenizer, []
     if split := _rows(job, spec):
         rows = list(examples_by_row(split))
@@ -106,7 +106,7 @@ def choose_cases(job: Job, spec: ModelSpec) -> list[Case]:
 def trained_log_probs(
     merged: Path, job: Job, spec: ModelSpec, cases: Sequence[Case]
 ) -> list[torch.Tensor] | None:
-    """For each case, the merged model's log-probabilities before each token of its reply: (tokens, vocabulary).
+    """Return the merged model's log-probabilities at each reply position: a (tokens, vocabulary) tensor per case.
 
     Returns None, after saying why, if the model cannot be run on this machine's CPU.
     """

@@ -38,12 +38,12 @@ class Cost:
 
     tokens: int
     same_top_token: int
-    """At how many of them both find the same token the most likely."""
+    """The number of positions at which both models have the same most likely token."""
     mean_log_prob_error: float
     largest_log_prob_error: float
-    """Both are of the token that the file finds the most likely, in nats."""
+    """Both errors are in nats, and are measured on the GGUF file's most likely token."""
     kl_divergence: float
-    """The mean KL(trained, file), with all but the file's 20 most likely tokens taken as one."""
+    """The mean KL(trained, file) over the file's 20 most likely tokens, with all other tokens in one bucket."""
 
     def __str__(self) -> str:
         return (
@@ -67,7 +67,7 @@ def _check_prompt(server: LlamaServer, case: Case, tokenizer: Tokenizer) -> None
         ) from None
     if (ids := server.tokenize(text)) == case.ids:
         return
-    # The server takes BOS off the rendered prompt if its tokenizer adds one.
+    # The server strips BOS from the rendered prompt if its tokenizer adds one.
     bos, bos_id = tokenizer.hf.bos_token or "", tokenizer.hf.bos_token_id
     ours, theirs = _leading(case.ids, bos_id), _leading(ids, bos_id)
     if ours != theirs and case.ids[ours:] == ids[theirs:]:
@@ -94,7 +94,7 @@ def _check_prompt(server: LlamaServer, case: Case, tokenizer: Tokenizer) -> None
 
 
 def _check_stops(server: LlamaServer, cases: Sequence[Case], tokenizer: Tokenizer) -> None:
-    """The server must end at each stop token, and at no other special token that a reply holds."""
+    """Check that the server stops at each stop token, and at no other special token that occurs in a reply."""
     name, remedy = (
         tokenizer.hf.convert_ids_to_tokens,
         "Use the converter and the programs of one llama.cpp release",
@@ -124,7 +124,7 @@ def check_agreement(server: LlamaServer, cases: Sequence[Case], tokenizer: Token
 
 
 def _divergence(trained: Sequence[float], served: Sequence[float]) -> float:
-    """The KL divergence between two lists of probabilities, each completed to 1 by one more entry."""
+    """Return the KL divergence of two partial distributions. One more entry holds the rest of each one's mass."""
     whole = ([max(p, _LEAST_PROBABILITY) for p in (*part, 1 - sum(part))] for part in (trained, served))
     return max(0.0, sum(p * math.log(p / q) for p, q in zip(*whole, strict=True)))
 

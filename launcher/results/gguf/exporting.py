@@ -1,4 +1,4 @@
-"""The order of a GGUF export: merge, convert, quantize, check, and write the Modelfile and the card."""
+"""The steps of a GGUF export: merge, convert, quantize, check, and write the Modelfile and the card."""
 
 import re
 import shlex
@@ -33,14 +33,14 @@ from shardrun.trainer.util.units import format_size
 
 CHECK_FILE = "check.json"
 QUICK_MERGE_BYTES = 2**30
-"""A larger model is first shown to the converter without its weights, which takes less time than merging it."""
+"""Above this size, a quick pass without weights first checks that the converter supports the model."""
 _NOTABLE_DIVERGENCE = 0.05
 _SPARE_TOKENS = 256
 _MARK = "Zq7date"
 
 
 def _defaults_to_pin(template: ChatTemplate, source: str) -> dict[str, Any]:
-    """The template's own defaults for the variables that llama-server fills in by itself."""
+    """Return the template's own defaults for the variables that llama-server would otherwise set itself."""
     question = [{"role": "user", "content": "Hello"}]
     plain, pinned = template.prompt(question), dict[str, Any]()
 
@@ -56,14 +56,17 @@ def _defaults_to_pin(template: ChatTemplate, source: str) -> dict[str, Any]:
 
 
 def template_arguments(job: Job, tokenizer: Tokenizer) -> dict[str, Any]:
-    """The variables that llama-server must be given for its prompts to be training's."""
+    """Return the template variables that llama-server needs in order to render the same prompts as training."""
     if tokenizer.template is None:
         return {}
     return _defaults_to_pin(tokenizer.template, template_source(tokenizer.hf)) | job.model.template_args
 
 
 def token_metadata(tokenizer: Tokenizer, cases: Sequence[Case]) -> dict[str, bool | int]:
-    """GGUF metadata that says what training did. The converter takes it from the tokenizer, which chats bypass."""
+    """Return the BOS, EOS and end-of-turn metadata that matches training.
+
+    The converter would take it from the tokenizer's settings, which a chat template bypasses.
+    """
     case = next((case for case in cases if case.chat), cases[0])
     values: dict[str, bool | int] = {
         "add_bos_token": bool(tokenizer.leading_ids) and case.ids[0] == tokenizer.hf.bos_token_id,
@@ -79,7 +82,7 @@ def _weight_bytes(folder: Path) -> int:
 
 
 def _system_prompt(job: Job, cases: Sequence[Case]) -> str | None:
-    """`data.system`, or else the system prompt that several rows all have."""
+    """Return `data.system`, or else the system prompt that all the chats share, if there are several chats."""
     firsts = [case.chat.messages[0] for case in cases if case.chat]
     prompts = {first["content"] if first["role"] == "system" else None for first in firsts}
     return job.data.system or (prompts.pop() if len(prompts) == 1 and len(firsts) > 1 else None)
@@ -144,7 +147,7 @@ class GgufExport:
         self, file: Path, options: list[str], tokenizer: Tokenizer, cases: list[Case],
         trained: list[torch.Tensor] | None,
     ) -> str:  # fmt: skip
-        """Check the file, write what was found beside it, and return that in words."""
+        """Check the file, write the findings to `check.json`, and return a summary of them."""
         if self.tools.server is None:
             return "The file was not checked against the trained model."
         print_note("Checking it through llama-server")

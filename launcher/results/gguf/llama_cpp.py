@@ -64,7 +64,7 @@ class LlamaCpp:
     server: Path | None
 
     def checked_type(self, name: str) -> str:
-        """Return a quantization type as the quantizer spells it, or raise `UserError` with those that it has."""
+        """Return a quantization type as the quantizer spells it, or raise `UserError` with the known types."""
         usage = _run([self.quantizer, "--help"]).stdout
         if not (known := re.findall(r"(?m)^\s*\d+\s+or\s+(\w+)\s*:", usage)):
             raise UserError(
@@ -88,7 +88,7 @@ class LlamaCpp:
         _insist(self._convert(model, file, "--outtype", dtype.lower(), f"--model-name={name}"), _CONVERTER)
 
     def quantize(self, source: Path, file: Path, kind: str, metadata: Mapping[str, bool | int]) -> None:
-        """Write `source` again in the type `kind`, with these values in its metadata."""
+        """Quantize `source` to the type `kind`, and override these values in its metadata."""
         options = []
         for key, value in metadata.items():
             options += ["--override-kv", f"{key}={type(value).__name__}:{str(value).lower()}"]
@@ -100,7 +100,7 @@ def _folders(text: str) -> list[Path]:
 
 
 def find_llama_cpp(folder: Path | None, with_server: bool) -> LlamaCpp:
-    """Look for each tool in `folder`, then in the variable's folders, then on the PATH. Raises `UserError`."""
+    """Look for each tool in `folder`, then in $SHARDRUN_LLAMA_CPP, then on the PATH, or raise `UserError`."""
     if folder and not folder.is_dir():
         raise UserError(f"--llama-cpp: {folder} is not a folder. {_HOW_TO_GET}")
     named = [*([folder.absolute()] if folder else []), *_folders(os.environ.get(FOLDER_VARIABLE, ""))]

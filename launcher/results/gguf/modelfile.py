@@ -32,7 +32,7 @@ class Frame:
     after_last: str
 
     def prompt(self, system: str | None, messages: Sequence[str]) -> str:
-        """What `go_template` writes for these messages."""
+        """Return the prompt that `go_template` would render for these messages."""
         head = self.before_system + system + self.after_system if system else self.without_system
         tails = [(self.after_question, self.after_reply)[at % 2] for at in range(len(messages) - 1)]
         return head + "".join(map(str.__add__, messages, [*tails, self.after_last]))
@@ -51,7 +51,7 @@ class Frame:
 
 
 def _go_text(text: str) -> str:
-    """An action that writes this text, whatever quotes and braces it has."""
+    """Return a Go template action that writes the text literally, even if it has quotes or braces."""
     escaped = "".join(
         f"\\U{ord(c):08x}"
         if c == '"' or not (c.isprintable() or c == "\n")
@@ -68,9 +68,9 @@ def _prompt(tokenizer: Tokenizer, system: str | None, messages: Sequence[str], w
 
 
 def find_frame(tokenizer: Tokenizer, added_bos: str, default_system: str | None) -> Frame | None:
-    """Learn the frame from two chats, and try it on others. None if there is none, as when a system prompt moves.
+    """Infer the frame from two rendered chats and verify it on others. Returns None if no frame fits.
 
-    `added_bos` is the token that Ollama's tokenizer puts first by itself, or empty.
+    None fits a template that moves the system prompt. `added_bos` is the BOS that Ollama adds itself, or empty.
     """
     try:
         marked = re.split(f"{_SYSTEM}|{_MESSAGE}", _prompt(tokenizer, _SYSTEM, [_MESSAGE] * 3, added_bos))
@@ -89,7 +89,7 @@ def find_frame(tokenizer: Tokenizer, added_bos: str, default_system: str | None)
 
 
 def _can_quote(text: str) -> bool:
-    """Whether a Modelfile can hold the text between triple quotes. It has no escapes."""
+    """Return whether the text can stand between triple quotes in a Modelfile, which has no escapes."""
     return '"""' not in text and not text.endswith('"') and text.replace("\n", "").isprintable()
 
 

@@ -1,4 +1,4 @@
-"""A `llama-server` on loopback, for as long as the check takes."""
+"""Runs a `llama-server` on loopback for the duration of the check."""
 
 import json
 import os
@@ -26,7 +26,7 @@ _FORCING_BIAS = 1000.0
 
 
 def server_options(template_args: Mapping[str, Any]) -> list[str]:
-    """The options with which `llama-server` writes prompts as training did."""
+    """Return the options that make `llama-server` render prompts as training did."""
     return ["--jinja", *(["--chat-template-kwargs", json.dumps(template_args)] if template_args else [])]
 
 
@@ -41,15 +41,15 @@ class LlamaServer:
         return request_json(f"{self.url}/{route}", body, self.key)
 
     def render(self, request: dict[str, Any]) -> str:
-        """The prompt that it writes for the body of a chat request."""
+        """Return the prompt that the server renders for the body of a chat request."""
         return self.ask("apply-template", request)["prompt"]
 
     def tokenize(self, text: str) -> list[int]:
-        """The tokens that the model is given for a prompt, with whatever the server adds."""
+        """Return the token ids that the model gets for a prompt, including any that the server adds."""
         return self.ask("tokenize", {"content": text, "add_special": True, "parse_special": True})["tokens"]
 
     def stops_at(self, prompt: Sequence[int], token: int) -> bool:
-        """Whether generation ends when the model is forced to write this token."""
+        """Return whether generation ends when the model is forced to write this token."""
         forced = {
             "prompt": list(prompt),
             "n_predict": 2,
@@ -59,10 +59,10 @@ class LlamaServer:
         return self.ask("completion", forced)["stop_type"] == "eos"
 
     def next_log_probs(self, prompt: Sequence[int], count: int, plain_token: int) -> dict[int, float]:
-        """The log-probabilities of the `count` most likely tokens after the prompt, by token id.
+        """Return the log-probabilities of the `count` most likely next tokens, by token id.
 
-        They are the model's own, from before any bias. The server gives none beside a token that is only a part
-        of a character, so it is made to write `plain_token`.
+        The server reports none if the sampled token is only part of a character, so a bias forces it to write
+        `plain_token`. The log-probabilities are taken before that bias.
         """
         body = {"prompt": list(prompt), "n_predict": 1, "temperature": 0, "n_probs": count}
         answer = self.ask("completion", body | {"logit_bias": [[plain_token, _FORCING_BIAS]]})
@@ -76,7 +76,7 @@ def running_server(program: Path, file: Path, options: Sequence[str], context: i
     server = LlamaServer(f"http://127.0.0.1:{port}", secrets.token_hex(16))
     command = [str(program), "--model", str(file), *options, "--host", "127.0.0.1", "--port", str(port)]
     command += ["--ctx-size", str(context), "--parallel", "1", "--offline"]
-    # The user's own defaults, such as another template, would be checked in the file's place.
+    # The user's LLAMA_ variables, such as another template, would override the settings of the file under test.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # So that TERM, too, ends the server.

@@ -10,7 +10,7 @@ from typing import Any
 
 
 def _literal(value: Any) -> str:
-    """The value in Jinja's notation, which differs from JSON's in `none`."""
+    """Return the value as a Jinja literal, which is JSON except that null is `none`."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_literal(key)}: {_literal(inner)}" for key, inner in value.items()) + "}"
     if isinstance(value, list | tuple):
@@ -19,7 +19,7 @@ def _literal(value: Any) -> str:
 
 
 def fix_arguments(model: Path, arguments: Mapping[str, Any]) -> None:
-    """Makes each chat template in a model's folder start by setting these variables."""
+    """Prepend statements that set these variables to each chat template in a model's folder."""
     if not (names := [name for name in arguments if name.isidentifier()]):
         return
     head = "".join(f"{{% set {name} = {_literal(arguments[name])} %}}" for name in names)
