@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -33,14 +34,6 @@ def _as_a_command() -> Iterator[None]:
             yield
     except SystemExit as error:
         raise RuntimeError(str(error.code).removeprefix("error: ")) from None
-
-
-@contextmanager
-def _scratch_folder() -> Iterator[Path]:
-    from tempfile import TemporaryDirectory
-
-    with TemporaryDirectory(prefix="shardrun-") as folder:
-        yield Path(folder)
 
 
 @_as_a_command()
@@ -108,9 +101,8 @@ def plan(
 
     job, overrides, data = plain_job(job, overrides, data)
     loaded = load_job_for_plan(job, overrides, model, data)
-    return plan_only(loaded, load_hardware(hardware) if hardware else detect_hardware()).model_dump(
-        mode="json"
-    )
+    profile = load_hardware(hardware) if hardware else detect_hardware()
+    return plan_only(loaded, profile).model_dump(mode="json")
 
 
 @_as_a_command()
@@ -194,13 +186,12 @@ def evaluate(
     from shardrun.launcher.python_values import plain_overrides, plain_value
     from shardrun.launcher.results.scoring import open_for_scoring, score_subject
 
-    with _scratch_folder() as scratch:
-        subject = open_for_scoring(str(run), plain_overrides(overrides, scratch))
-        rows = plain_value([] if data is None else data, "data.eval", scratch)
+    with TemporaryDirectory(prefix="shardrun-") as scratch:
+        subject = open_for_scoring(str(run), plain_overrides(overrides, Path(scratch)))
+        rows = plain_value([] if data is None else data, "data.eval", Path(scratch))
         step = None if checkpoint is None else str(checkpoint)
-        return score_subject(
-            subject, rows if isinstance(rows, list) else [rows], step, base, server, server_model
-        )[0]
+        sources = rows if isinstance(rows, list) else [rows]
+        return score_subject(subject, sources, step, base, server, server_model)[0]
 
 
 @_as_a_command()
@@ -242,10 +233,10 @@ def predict(
     first = inputs[0] if isinstance(inputs, list) and inputs else None
     is_one = isinstance(inputs, str) or (isinstance(first, Mapping) and "role" in first)
     step = None if checkpoint is None else str(checkpoint)
-    with _scratch_folder() as scratch, subject.as_loaded(step, base) as job:
+    with TemporaryDirectory(prefix="shardrun-") as scratch, subject.as_loaded(step, base) as job:
         model = LoadedModel(job, subject.label_names, asking)
         if not is_one and (is_table(inputs) or isinstance(first, Mapping)):
-            inputs = store_rows(inputs, scratch)
+            inputs = store_rows(inputs, Path(scratch))
         if isinstance(inputs, Path):
             encoded = list(model.from_file(inputs))
         else:

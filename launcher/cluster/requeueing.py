@@ -29,7 +29,7 @@ class PlannedFor(BaseModel):
     def of(cls, hardware: Hardware) -> "PlannedFor":
         return cls(
             nodes=hardware.nodes,
-            kind=hardware.kind + "-bf16" * hardware.devices[0].bf16,
+            kind=f"{hardware.kind}-bf16" if hardware.devices[0].bf16 else hardware.kind,
             devices=len(hardware.devices),
             memory=min(device.memory - device.used_by_others for device in hardware.devices),
             host_memory=hardware.host.memory,

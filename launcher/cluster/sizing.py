@@ -109,7 +109,8 @@ def _sizes(job: Job, group: NodeGroup, named: Hardware | None) -> Iterator[tuple
                 yield count, total // count
                 return
         elif each:
-            yield from [(count, each)] * (each <= most)
+            if each <= most:
+                yield count, each
         else:
             yield from ((count, gpus) for gpus in (_steps_up_to(most) if count == 1 else [most]))
 
@@ -131,11 +132,11 @@ def possible_requests(
         )
     if not any(found):
         has = " and ".join(
-            f"{group.most_nodes} node{'s' * (group.most_nodes > 1)}"
+            f"{group.most_nodes} node{'s' if group.most_nodes > 1 else ''}"
             + (f" of {group.most_gpus_per_node} GPUs" if group.gpus_per_node else "")
             for group in groups
         )
-        least = f" (and at least {partition.min_nodes} nodes)" * (partition.min_nodes > 1)
+        least = f" (and at least {partition.min_nodes} nodes)" if partition.min_nodes > 1 else ""
         raise UserError(
             f"This job could never start: partition {partition.name} gives a job at most {has}{least}, with "
             "equally many GPUs on each node. Change slurm.gpus, execution.nodes or execution.processes_per_node."

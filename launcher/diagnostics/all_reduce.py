@@ -35,9 +35,8 @@ def _command(processes: int, folder: Path) -> tuple[list[str], dict[str, str]]:
     allocation = current_allocation()
     if allocation and allocation.needs_srun:
         init_method = f"tcp://{allocation.main_address()}:{allocation.port}"
-        return [*allocation.srun(), *program, init_method, str(processes), str(allocation.nodes)], dict(
-            os.environ
-        )
+        command = [*allocation.srun(), *program, init_method, str(processes), str(allocation.nodes)]
+        return command, dict(os.environ)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     return [*program, f"file://{folder}/meeting", str(processes), "1"], environment
@@ -81,10 +80,8 @@ def _run_rank(index: int, init_method: str, processes: int, nodes: int) -> None:
     values[0].item()  # Waits for the device.
     sent = _ROUNDS * values.nbytes * 2 * (ranks - 1) / ranks
     if rank == 0:
-        print(
-            json.dumps(Bandwidth(ranks, nodes, backend, sent / (time.perf_counter() - start) / 1e9)),
-            flush=True,
-        )
+        gb_per_s = sent / (time.perf_counter() - start) / 1e9
+        print(json.dumps(Bandwidth(ranks, nodes, backend, gb_per_s)), flush=True)
     distributed.destroy_process_group()
 
 

@@ -124,11 +124,11 @@ def describe_cache(cache: dict[str, Any]) -> str:
     rows = [("kind", "size", "last used", "data", "latest run", "")]
     for entry in cache["entries"]:
         age = f"{format_duration(max(0, time.time() - entry['last_used']))} ago"
-        fate = "deleted" if entry["pruned"] else "in use" if entry["in_use"] else ""
+        state = "deleted" if entry["pruned"] else "in use" if entry["in_use"] else ""
         run = Path(entry["runs"][0]).name if entry["runs"] else ""
-        rows.append(
-            (entry["kind"], format_size(entry["bytes"]), age, ", ".join(entry["sources"])[:40], run, fate)
-        )
+        sources = ", ".join(entry["sources"])[:40]
+        rows.append((entry["kind"], format_size(entry["bytes"]), age, sources, run, state))
     total = f"{cache['path']} holds {format_size(cache['bytes'])}."
-    total += f" {format_size(cache['freed'])} were freed." * bool(cache["freed"])
+    if cache["freed"]:
+        total += f" {format_size(cache['freed'])} were freed."
     return visible("\n".join([format_table(rows), total] if rows[1:] else [total]))

@@ -49,7 +49,7 @@ def _in_one_line(message: str) -> str:
 
 
 def _describe(plan: Plan) -> str:
-    where = f"{plan.world_size} rank{'s' * (plan.world_size > 1)}"
+    where = f"{plan.world_size} rank{'s' if plan.world_size > 1 else ''}"
     return ", ".join([where, plan.precision, plan.attention, *plan.fused_kernels])
 
 

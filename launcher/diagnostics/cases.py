@@ -53,8 +53,10 @@ class Case:
 def _precision_and_kernel_cases(hardware: Hardware) -> Iterator[Case]:
     device = weakest(hardware.devices)
     yield Case("fp32", _FP32 | _PLAIN | _SDPA | _FULL)
-    for precision in ["bf16"] * device.bf16 + ["fp16"] * (device.kind == "cuda"):
-        yield Case(precision, {"execution.precision": precision} | _PLAIN | _SDPA | _FULL, _FP32)
+    if device.bf16:
+        yield Case("bf16", {"execution.precision": "bf16"} | _PLAIN | _SDPA | _FULL, _FP32)
+    if device.kind == "cuda":
+        yield Case("fp16", {"execution.precision": "fp16"} | _PLAIN | _SDPA | _FULL, _FP32)
     yield Case("eager", {"execution.attention": "eager"} | _FP32 | _PLAIN, _SDPA, "gemma2")
     if device.ampere_or_later:
         yield Case("flash", {"execution.attention": "flash"} | _PLAIN, _SDPA)
@@ -76,19 +78,17 @@ def _memory_saving_cases(hardware: Hardware) -> Iterator[Case]:
     offload = "execution.activation_offload"
     if hardware.kind == "cuda":
         yield Case("activation-offload", {offload: True} | _FP32, {offload: False})
-    for bits in ("4bit", "8bit") if hardware.has("bitsandbytes") else ():
-        yield Case(bits, {"model.quantization": bits}, {"model.quantization": "none"})
+    if hardware.has("bitsandbytes"):
+        for bits in ("4bit", "8bit"):
+            yield Case(bits, {"model.quantization": bits}, {"model.quantization": "none"})
 
 
 def _layouts(hardware: Hardware, processes: int) -> Iterator[Layout]:
     for backend, offload in LADDER:
         layout = Layout(backend=backend, offload=offload, processes_per_node=processes, nodes=hardware.nodes)
         useful = layout.world_size > 1 if offload == "none" else hardware.kind == "cuda"
-        if (
-            useful
-            and not layout.traits.one_process
-            and (hardware.has("deepspeed") or not layout.traits.deepspeed)
-        ):
+        installed = hardware.has("deepspeed") or not layout.traits.deepspeed
+        if useful and installed and not layout.traits.one_process:
             yield layout
 
 
@@ -100,7 +100,7 @@ def _backend_cases(hardware: Hardware, layout: Layout) -> Iterator[Case]:
         "execution.shard_group": layout.world_size if layout.shards_weights else 1,
     }
     offloads = layout.offload != "none"
-    name = f"{layout.backend}-offload" + "-all" * (layout.offload == "all") if offloads else layout.backend
+    name = layout.backend + {"none": "", "optimizer": "-offload", "all": "-offload-all"}[layout.offload]
     if offloads:
         avoid = {"execution.offload": "none"}
     elif layout.traits.library == "fsdp":

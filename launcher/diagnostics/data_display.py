@@ -61,7 +61,7 @@ def _sources(splits: DataReport) -> str:
     for name, split in splits.items():
         for source in split["sources"]:
             weight = f", weight {source['weight']:g}" if name == "train" and source["weight"] != 1 else ""
-            count = f"{source['examples']:,} example{'s' * (source['examples'] != 1)}"
+            count = f"{source['examples']:,} example{'s' if source['examples'] != 1 else ''}"
             rows.append((name, f"{source['name']}: {count}{weight}, read as {source['shape']}"))
     return format_table(rows, indent=2)
 
@@ -71,10 +71,9 @@ def _fields(fields: list[DataReport]) -> str:
     statuses = Counter((use["split"], use["source"], use["kind"], use["name"]) for use in fields)
     names: dict[tuple[str, str], dict[str, list[str]]] = {}
     for use in sorted(fields, key=lambda use: (use["kind"], _STATUSES.index(use["status"]))):
-        is_mixed = statuses[use["split"], use["source"], use["kind"], use["name"]] > 1
-        name = (
-            use["name"].replace("\n", "\\n") + f" ({use['rows']:,} row{'s' * (use['rows'] != 1)})" * is_mixed
-        )
+        name = use["name"].replace("\n", "\\n")
+        if statuses[use["split"], use["source"], use["kind"], use["name"]] > 1:
+            name += f" ({use['rows']:,} row{'s' if use['rows'] != 1 else ''})"
         of_source = names.setdefault((use["split"], use["source"]), {})
         of_source.setdefault(f"{use['status']} {use['kind']}s", []).append(name)
     rows = [

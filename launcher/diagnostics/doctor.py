@@ -3,7 +3,7 @@
 import os
 import shutil
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -16,18 +16,13 @@ from shardrun.launcher.hardware.libraries import installed_version
 from shardrun.launcher.hardware.nvidia import Driver, read_driver
 from shardrun.trainer.run.progress import activity
 from shardrun.trainer.util.errors import install_command
-from shardrun.trainer.util.packages import NEEDED_ONLY_FOR, STATE_KERNELS, pip_command
+from shardrun.trainer.util.packages import NEEDED_ONLY_FOR, pip_command
 from shardrun.trainer.util.units import format_size
 
 GIB = 2**30
 _STACK = ("shardrun", "torch", "transformers", "accelerate", "peft", "datasets", "deepspeed", "bitsandbytes")
-_EXTRAS = {
-    "deepspeed": "deepspeed",
-    "flash-attn": "flash",
-    "bitsandbytes": "quantization",
-    "liger-kernel": "liger",
-    **{name: name for name in STATE_KERNELS},
-}
+# Every other optional library has an extra of its own name.
+_EXTRAS = {"flash-attn": "flash", "bitsandbytes": "quantization", "liger-kernel": "liger"}
 _NEEDED_FOR = {
     "deepspeed": "the zero backends",
     "flash-attn": "flash attention with dropout or soft-capping",
@@ -98,7 +93,7 @@ def check_libraries(hardware: Hardware) -> Iterator[Finding]:
         elif library.version:
             yield Finding(name, "ok", f"{library.version} imports")
         else:
-            extra = install_command(_EXTRAS[name])
+            extra = install_command(_EXTRAS.get(name, name))
             yield Finding(name, "ok", f"not installed; needed only for {_NEEDED_FOR[name]} ({extra})")
 
 
@@ -109,21 +104,21 @@ def check_readers() -> Iterator[Finding]:
             yield Finding(name, "warning", f"not installed; needed only for {use}", pip_command(name))
 
 
-def _python_headers() -> tuple[bool, str]:
-    return Path(sysconfig.get_path("include"), "Python.h").exists(), "install python3-dev"
+def _check_tools(name: str, what: str, tools: Mapping[str, tuple[object, str]], alternative: str) -> Finding:
+    """Report whether `what` can be built. `tools` maps each tool to whether it was found, and how to install it."""
+    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    tools = {**tools, "Python's headers": (headers, "install python3-dev")}
+    if missing := {tool: remedy for tool, (found, remedy) in tools.items() if not found}:
+        remedy = f"{alternative}, or {', '.join(missing.values())}."
+        return Finding(name, "warning", f"{what} need {', '.join(missing)}", remedy)
+    return Finding(name, "ok", f"{what} can be built: found {', '.join(tools)}")
 
 
 def check_triton_compiler() -> Finding:
     """Check for a C compiler ($CC, gcc or clang), with which Triton builds a launcher for each Liger kernel."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    tools = {
-        "a C compiler": (any(map(shutil.which, compilers)), "install gcc"),
-        "Python's headers": _python_headers(),
-    }
-    if missing := {name: remedy for name, (found, remedy) in tools.items() if not found}:
-        remedy = f"Set execution.kernels=plain, or {', '.join(missing.values())}."
-        return Finding("triton", "warning", f"Liger's kernels need {', '.join(missing)}", remedy)
-    return Finding("triton", "ok", f"Liger's kernels can be built: found {', '.join(tools)}")
+    tools = {"a C compiler": (any(map(shutil.which, compilers)), "install gcc")}
+    return _check_tools("triton", "Liger's kernels", tools, "Set execution.kernels=plain")
 
 
 def check_compiler(hardware: Hardware) -> Finding:
@@ -132,17 +127,12 @@ def check_compiler(hardware: Hardware) -> Finding:
     tools = {
         "a C++ compiler": (shutil.which(os.environ.get("CXX", "c++"), path=path), "install g++"),
         "ninja": (shutil.which("ninja", path=path), "pip install ninja"),
-        "Python's headers": _python_headers(),
     }
     if hardware.kind == "cuda" and not hardware.devices[0].rocm:
         toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
         nvcc = shutil.which("nvcc", path=f"{toolkit}{os.pathsep}{path}")
         tools["nvcc"] = (nvcc, "load or install the CUDA toolkit and set CUDA_HOME")
-    missing = {name: remedy for name, (found, remedy) in tools.items() if not found}
-    if missing:
-        remedy = f"Use ddp or fsdp, or {', '.join(missing.values())}."
-        return Finding("compiler", "warning", f"DeepSpeed's ops need {', '.join(missing)}", remedy)
-    return Finding("compiler", "ok", f"DeepSpeed's ops can be built: found {', '.join(tools)}")
+    return _check_tools("compiler", "DeepSpeed's ops", tools, "Use ddp or fsdp")
 
 
 def check_space(name: str, folder: Path, wanted_bytes: int, remedy: str) -> Finding:
@@ -192,20 +182,18 @@ def check_all_reduce(hardware: Hardware, processes: int | None) -> Finding:
             "their shared interface; within one, try NCCL_P2P_DISABLE=1."
         )
         return Finding("all-reduce", "failed", str(error), remedy)
-    ranks = f"{result.ranks} rank{'s' * (result.ranks > 1)} on {result.nodes} node{'s' * (result.nodes > 1)}"
+    ranks = f"{result.ranks} rank{'s' if result.ranks > 1 else ''}"
+    nodes = f"{result.nodes} node{'s' if result.nodes > 1 else ''}"
     speed = f", {result.gb_per_s:.2f} GB/s" if result.ranks > 1 else ""
-    return Finding("all-reduce", "ok", f"{ranks} over {result.backend}: the sum is right{speed}")
-
-
-def _torch_cuda() -> str | None:
-    import torch
-
-    return torch.version.cuda
+    return Finding("all-reduce", "ok", f"{ranks} on {nodes} over {result.backend}: the sum is right{speed}")
 
 
 def check_local_driver(hardware: Hardware) -> Finding:
-    driver = read_driver()
-    return check_driver(driver, _torch_cuda() if driver else None, hardware)
+    if (driver := read_driver()) is None:
+        return check_driver(None, None, hardware)
+    import torch
+
+    return check_driver(driver, torch.version.cuda, hardware)
 
 
 def examine(processes: int | None = None) -> Iterator[Finding]:

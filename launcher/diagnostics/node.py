@@ -131,9 +131,7 @@ def preload(modules: list[str], use_device: Callable[[], object] | None) -> None
     if use_device is None or _succeeds_in_a_fork(lambda: load() and _succeeds_in_a_fork(use_device)):
         try:
             load()
-        except (
-            Exception
-        ) as error:  # A broken library can raise anything. Only the ranks that need it will fail.
+        except Exception as error:  # A broken library can raise anything. Only ranks that need it fail.
             print(f"warning: A library failed to import: {type(error).__name__}: {error}", file=sys.stderr)
 
 

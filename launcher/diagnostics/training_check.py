@@ -15,6 +15,7 @@ from shardrun.launcher.diagnostics.cases import Case, cases_for
 from shardrun.launcher.diagnostics.doctor import Finding
 from shardrun.launcher.diagnostics.node_processes import NodeProcesses
 from shardrun.launcher.hardware.profile import Hardware
+from shardrun.launcher.planning.ladder import as_overrides
 from shardrun.trainer.util.errors import UserError
 
 # If a failure calls for an override of one of these keys, later cases use it, so that they do not repeat the failure.
@@ -26,10 +27,6 @@ def _chosen(cases: list[Case], names: Sequence[str]) -> list[Case]:
     if unknown := [name for name in names if name not in known]:
         raise UserError(f"--only: there is no run {unknown[0]!r} here. Choose from {', '.join(known)}.")
     return [case for case in cases if case.name in names or not names]
-
-
-def _words(overrides: dict[str, Any]) -> str:
-    return " ".join(f"{key}={str(value).lower()}" for key, value in overrides.items())
 
 
 def _run_cases(
@@ -44,16 +41,16 @@ def _run_cases(
         try:
             with redirect_stdout(sys.stderr):  # Libraries print as they are imported.
                 outcome = runner.run(case, overrides)
-        except (
-            Exception
-        ) as error:  # A broken library can raise anything, and the other cases may not need it.
+        except Exception as error:  # A broken library can raise anything, and later cases may not need it.
             outcome = CaseFailure(f"{type(error).__name__}: {' '.join(str(error).split())}".rstrip("."))
         if isinstance(outcome, str):
-            yield Finding(case.name, "ok", f"{outcome}, with {_words(overrides)}" if overrides else outcome)
+            yield Finding(
+                case.name, "ok", f"{outcome}, with {as_overrides(overrides)}" if overrides else outcome
+            )
             continue
         avoid = outcome.avoid or case.avoid
         overrides |= {key: value for key, value in avoid.items() if key in _CARRIED}
-        remedy = f"Set {_words(avoid)}." if avoid else "No override avoids this: run `shardrun doctor`."
+        remedy = f"Set {as_overrides(avoid)}." if avoid else "No override avoids this: run `shardrun doctor`."
         yield Finding(case.name, "failed", outcome.detail, f"{remedy} The logs are in {folder / case.name}.")
 
 

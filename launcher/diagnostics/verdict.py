@@ -52,7 +52,8 @@ def plan_deviation(planned: Plan, ran: Plan) -> CaseFailure | None:
     """
     if failed := ran.failed_checks:
         avoid: dict[str, Any] = {"execution.attention": "sdpa"} if "flash_attention" in failed else {}
-        avoid |= {"execution.kernels": "plain"} if set(failed) - {"flash_attention", "packing"} else {}
+        if set(failed) - {"flash_attention", "packing"}:
+            avoid["execution.kernels"] = "plain"
         names = {name: name if name == "packing" else f"the {name} kernel" for name in failed}
         detail = "; ".join(f"{names[name]} failed its check: {why}" for name, why in failed.items())
         return CaseFailure(detail, avoid or None)

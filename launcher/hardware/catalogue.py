@@ -34,12 +34,9 @@ def _tier(name: str) -> Hardware:
 
 def _of_cards(card_name: str, count: int, nodes: int) -> Hardware:
     card = cards()[card_name]
+    name = f"{count}x{card_name}" if count > 1 else card_name
     return Hardware(
-        name=f"{nodes}x{count}x{card_name}"
-        if nodes > 1 or count > _CARDS_PER_NODE
-        else f"{count}x{card_name}"
-        if count > 1
-        else card_name,
+        name=f"{nodes}x{count}x{card_name}" if nodes > 1 or count > _CARDS_PER_NODE else name,
         devices=[card.device(card_name)] * count,
         host=Host(cores=_CORES_PER_CARD * count, memory=card.host_gib * 2**30 * count),
         nodes=nodes,

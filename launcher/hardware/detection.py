@@ -41,7 +41,6 @@ def _accelerators() -> tuple[list[Device], bool]:
 
 
 def _gpu_problem(devices: list[Device]) -> str | None:
-    """Return why torch cannot use the GPUs that the driver lists, or None if it can."""
     if not any(device.kind == "cuda" for device in devices) and not gpus_are_offered():
         return None
     problems = (card_problem(device.name, device.capability) for device in devices)

@@ -67,7 +67,9 @@ def _slices(handle: Any) -> Iterator[Gpu]:
         enabled = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
     except pynvml.NVMLError:
         return
-    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle) if enabled else 0):
+    if not enabled:
+        return
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
         with suppress(pynvml.NVMLError):  # Most MIG indices are unused.
             part = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
             yield Gpu(pynvml.nvmlDeviceGetUUID(part), _device(part, handle, mig=True))

@@ -20,13 +20,8 @@ class Library(Profile):
     """An optional library as it is installed."""
 
     version: str | None = None
-    """The installed version, or None if it is not installed."""
     problem: str | None = None
     """Why an installed library does not import."""
-
-    @property
-    def works(self) -> bool:
-        return self.version is not None and self.problem is None
 
 
 class Hardware(Profile):
@@ -54,7 +49,8 @@ class Hardware(Profile):
         return self.devices[0].kind
 
     def has(self, library: str) -> bool:
-        return library not in self.libraries or self.libraries[library].works
+        found = self.libraries.get(library)
+        return found is None or (found.version is not None and found.problem is None)
 
 
 def name_of(devices: Sequence[Device], nodes: int = 1) -> str:

@@ -136,11 +136,8 @@ def _tokenizer(t: Translation) -> None:
 
 def _default_warmup(t: Translation) -> None:
     """Apply axolotl's cap on its default warm-up. That is possible only if the file gives `max_steps`."""
-    if (
-        t.get("warmup_steps") is not None
-        or t.get("warmup_ratio") is not None
-        or not t.job["train"]["warmup_ratio"]
-    ):
+    is_given = t.get("warmup_steps") is not None or t.get("warmup_ratio") is not None
+    if is_given or not t.job["train"]["warmup_ratio"]:
         return
     if (steps := t.number("max_steps")) > 0:
         del t.job["train"]["warmup_ratio"]

@@ -93,7 +93,8 @@ def account_text(t: Translation, brief: bool = False) -> str:
     lines = [
         f"Imported from {name} ({t.tool}): {len(t.carried)} of its {len(t.source)} keys are carried over."
     ]
-    lines += [] if brief else _section("Not needed here:", _by_reason(t.unnecessary))
+    if not brief:
+        lines += _section("Not needed here:", _by_reason(t.unnecessary))
     lines += _section("Not carried over:", _by_reason(t.not_carried))
     return "\n".join(lines + _section("To check:", t.notes))
 

@@ -114,9 +114,8 @@ def _frozen(t: Translation) -> None:
     count = int(t.number("freeze_trainable_layers", 2))
     layers = range(_layer_count(t))[-count:] if count > 0 else range(-count)
     parts = ["" if name == "all" else f"*{name}" for name in listed(t.get("freeze_trainable_modules", "all"))]
-    trained = [f"*.{layer}.{part}*" for layer in layers for part in parts] + listed(
-        t.get("freeze_extra_modules")
-    )
+    trained = [f"*.{layer}.{part}*" for layer in layers for part in parts]
+    trained += listed(t.get("freeze_extra_modules"))
     keys = ("freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules")
     t.put("model.freeze", ["*", *(f"!{pattern}" for pattern in trained)], *keys)
 

@@ -55,7 +55,7 @@ def batch(t: Translation, size_key: str, default_size: int, packing_key: str, pa
     keys = (size_key, "gradient_accumulation_steps")
     size, steps, gpus = t.number(size_key, default_size), t.number(keys[1], 1), t.gpus or 1
     rows = size * steps * gpus
-    note = f"The batch is {size} on each GPU x {steps} accumulated x {gpus} GPU{'s' * (gpus > 1)} = {rows}."
+    note = f"The batch is {size} on each GPU x {steps} accumulated x {gpus} GPU{'s' if gpus > 1 else ''} = {rows}."
     t.notes.append(note if t.gpus else f"{note} The file does not say how many GPUs it is for: give --gpus.")
     if packed:
         length, each = t.job["data"]["max_length"], t.example_tokens or ASSUMED_EXAMPLE_TOKENS
@@ -75,22 +75,15 @@ def _lose_rate(t: Translation, optimizer_name: str) -> None:
 
 def optimizer(t: Translation, key: str) -> None:
     name = str(t.get(key, "adamw")).lower()
-    if name == "sgd":
-        t.put("train.optimizer", "sgd", key)
-    elif name == "adafactor":
-        t.put("train.optimizer", "adafactor", key)
+    if name in ("sgd", "adafactor"):
+        t.put("train.optimizer", name, key)
     elif not re.fullmatch(r"(paged_)?adamw(_(torch|hf|bnb|apex|fused|8bit|32bit))*", name):
         t.lose(f"{name} is not supported; AdamW is used", key)
         if "adam" not in name:
             _lose_rate(t, name)
     elif "8bit" not in name:
         t.put("train.optimizer", "adamw", key)
-    elif (
-        t.get("fsdp")
-        or t.get("fsdp_config")
-        or t.get("deepspeed")
-        or (not t.job["lora"] and (t.gpus or 1) > 1)
-    ):
+    elif any(map(t.get, ("fsdp", "fsdp_config", "deepspeed"))) or (not t.job["lora"] and (t.gpus or 1) > 1):
         t.lose("8-bit AdamW cannot be sharded, so plain AdamW is used", key)
     else:
         t.put("train.optimizer", "adamw-8bit", key)
@@ -165,10 +158,8 @@ def _trackers(t: Translation) -> None:
     asked = [str(name).lower() for name in listed(t.get("report_to"))]
     if known := [name for name in _TRACKERS if name in asked]:
         t.put("report_to", known)
-    others, advice = (
-        [name for name in asked if name not in (*_TRACKERS, "none")],
-        f"name one of {', '.join(_TRACKERS)}",
-    )
+    others = [name for name in asked if name not in (*_TRACKERS, "none")]
+    advice = f"name one of {', '.join(_TRACKERS)}"
     if others and not known:
         t.lose(advice, "report_to")
     else:
@@ -189,11 +180,8 @@ def _schedule_options(t: Translation) -> None:
     if train.get("schedule") == "constant":
         t.needless("the rate does not decay", "cosine_min_lr_ratio", key)
     elif lowest:
-        origin = (
-            t.first(key, "cosine_min_lr_ratio")
-            if given_ratio or inner.number("min_lr")
-            else "cosine_min_lr_ratio"
-        )
+        in_options = given_ratio or inner.number("min_lr")
+        origin = t.first(key, "cosine_min_lr_ratio") if in_options else "cosine_min_lr_ratio"
         t.put("train.min_learning_rate", float(f"{lowest:.12g}"), origin)
     elif ratio:
         t.lose(

@@ -42,15 +42,12 @@ def _entries(t: Translation, place: str, entries: Any) -> list[dict[str, Any]]:
 
 def _sources(t: Translation) -> None:
     if t.get("dataset_mixture"):
-        mixture = t.mapping("dataset_mixture", t.get("dataset_mixture"))
-        t.put(
-            "data.train",
-            _entries(t, "dataset_mixture.datasets", mixture.pop("datasets", None)),
-            "dataset_mixture",
-        )
-        t.put("data.eval_size", mixture.pop("test_split_size", 0))
-        t.put("data.seed", mixture.pop("seed", 0))
-        t.lose_inner("dataset_mixture", mixture)
+        mix = t.mapping("dataset_mixture", t.get("dataset_mixture"))
+        sources = _entries(t, "dataset_mixture.datasets", mix.pop("datasets", None))
+        t.put("data.train", sources, "dataset_mixture")
+        t.put("data.eval_size", mix.pop("test_split_size", 0))
+        t.put("data.seed", mix.pop("seed", 0))
+        t.lose_inner("dataset_mixture", mix)
     elif t.get("dataset_mixer"):
         mixer = t.mapping("dataset_mixer", t.get("dataset_mixer"))
         splits = [str(split) for split in listed(t.get("dataset_splits", ["train", "test"]))]

@@ -51,9 +51,8 @@ def _guess(t: Translation) -> tuple[str, str]:
     if t.get("gamma_beta_ratio"):
         return "cpo", "gamma_beta_ratio"
     if loss := t.get("loss_type"):
-        return _OWN_LOSSES.get(
-            str(listed(loss)[0]), "cpo" if t.get("cpo_alpha") is not None else "dpo"
-        ), "loss_type"
+        default = "cpo" if t.get("cpo_alpha") is not None else "dpo"
+        return _OWN_LOSSES.get(str(listed(loss)[0]), default), "loss_type"
     for trainer, keys in _OWN_KEYS.items():
         if key := next((key for key in keys if t.get(key) is not None), None):
             return trainer, key
@@ -62,11 +61,10 @@ def _guess(t: Translation) -> tuple[str, str]:
     words = re.findall(
         "[a-z]+", f"{t.file.stem} {t.get('output_dir', '')} {t.get('hub_model_id', '')}".lower()
     )
-    named, key = (
-        {_WORDS[word] for word in words if word in _WORDS},
-        next(filter(t.get, _PREFERENCE_KEYS), None),
-    )
-    if len(named := named - {"sft", "reward"} if key else named) == 1:
+    named = {_WORDS[word] for word in words if word in _WORDS}
+    if key := next(filter(t.get, _PREFERENCE_KEYS), None):
+        named -= {"sft", "reward"}
+    if len(named) == 1:
         return named.pop(), "the names of the file and its output"
     return ("dpo", key) if key else ("sft", "")
 
@@ -94,8 +92,10 @@ def _distillation(t: Translation) -> None:
     objectives.put(t, "distill", {})
     t.put("objective.teacher", t.path(t.get(key)), key)
     beta = t.number("beta", 0.5)
-    t.put("objective.divergence", "reverse" if beta > 0.5 else "forward", *["beta"] * (beta in (0, 1)))
-    if beta not in (0, 1):
+    t.put("objective.divergence", "reverse" if beta > 0.5 else "forward")
+    if beta in (0, 1):
+        t.credit("objective.divergence", "beta")
+    else:
         t.not_carried["beta"] = "the divergence is the forward or the reverse KL, and the nearer one is used"
     if t.number("lmbda", 0.5):
         t.not_carried["lmbda"] = "only the data's own replies are trained on, as with lmbda: 0"

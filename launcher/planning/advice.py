@@ -7,6 +7,7 @@ from typing import Any
 from shardrun.launcher.hardware.catalogue import catalogue
 from shardrun.launcher.hardware.profile import Hardware
 from shardrun.launcher.planning.display import duration_of
+from shardrun.launcher.planning.ladder import as_overrides
 from shardrun.launcher.planning.search import fits_on, make_plan, pinned_memory_keys, plan_on_all
 from shardrun.trainer.config.job import Job, Train
 from shardrun.trainer.config.plan import Plan
@@ -89,11 +90,6 @@ def _learning_changes(workload: Workload, hardware: Hardware) -> Iterator[list[C
     yield shorter
 
 
-def _as_overrides(changes: Changes) -> str:
-    words = {True: "true", None: "null"}
-    return " ".join(f"{key}={words.get(value, value)}" for key, value in changes.items())
-
-
 def _first_that_fits(
     family: Iterable[Changes], workload: Workload, hardware: Hardware, with_adapters: Callable[[], ModelShape]
 ) -> str | None:
@@ -105,7 +101,7 @@ def _first_that_fits(
         if fits_on(changed, hardware):
             effect = ", ".join(_EFFECTS[key] for key in changes if key in _EFFECTS) or "learns the same"
             plan = make_plan(changed, hardware)
-            return f"{_as_overrides(changes)}  ({effect}; peak {format_size(plan.memory.peak)}; {duration_of(plan)})"
+            return f"{as_overrides(changes)}  ({effect}; peak {format_size(plan.memory.peak)}; {duration_of(plan)})"
     return None
 
 
@@ -121,7 +117,8 @@ def _other_hardware(workload: Workload, hardware: Hardware) -> str | None:
                 plan = plan_on_all(workload, other)
             except UserError:
                 continue
-            fitting += [(price, plan)] if plan and price else []
+            if plan and price:
+                fitting.append((price, plan))
     costs = [(price * (plan.rough_step_seconds or 0.0), plan) for price, plan in fitting]
     least = min((cost for cost, _ in costs), default=0.0)
     sensible = next((plan for cost, plan in costs if cost <= _SENSIBLE_COST * least), None)

@@ -34,7 +34,6 @@ def load_job_for_plan(file: JobSource, overrides: Overrides, model: str | None, 
 
 
 def why_no_data(job: Job, files: ModelFiles) -> str | None:
-    """Return the reason why the job's data cannot be tokenized, or None if it can."""
     if job.data.train[0].path == NO_DATA:
         return "No data is given"
     if not tokenizer_files(files.tokenizer_folder):

@@ -37,14 +37,14 @@ def choices_with_less_memory(job: Job, plan: Plan, longest: int) -> Iterator[dic
     kept = {"micro_batch_tokens": plan.micro_batch_tokens} if may_grow else {}
     if plan.checkpointed_layers < plan.layers:
         yield {"gradient_checkpointing": True} | kept
-    kept |= {"gradient_checkpointing": True} if plan.gradient_checkpointing else {}
+    if plan.gradient_checkpointing:
+        kept["gradient_checkpointing"] = True
     for key, value in _within_backend(plan, least):
         if getattr(job.execution, key) == "auto":
-            yield (
-                {key: value}
-                | kept
-                | ({"micro_batch_tokens": -(-longest // value)} if key == "context_parallel" else {})
-            )
+            values = {key: value} | kept
+            if key == "context_parallel":
+                values["micro_batch_tokens"] = -(-longest // value)
+            yield values
     yield from _allowed(job, plan, LAYOUTS[LAYOUTS.index((plan.backend, plan.offload)) + 1 :])
 
 
@@ -60,3 +60,9 @@ def _allowed(job: Job, plan: Plan, layouts: list[tuple[str, Offload]]) -> Iterat
         useful = not BACKENDS[backend].one_process and (plan.world_size > 1 or offload != "none")
         if allowed and useful and backend not in failed and not execution.deepspeed_config:
             yield {"backend": backend, "offload": offload}
+
+
+def as_overrides(values: dict[str, Any]) -> str:
+    return " ".join(
+        f"{key}={'null' if value is None else str(value).lower()}" for key, value in values.items()
+    )

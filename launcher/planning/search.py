@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import get_args
 
 from shardrun.launcher.hardware.profile import Hardware
-from shardrun.launcher.planning.reference_time import steps_worth
+from shardrun.trainer.batching.sampler import steps_per_epoch
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.plan import Layout, Plan
 from shardrun.trainer.config.traits import BACKENDS, LAYOUTS, BackendName, Offload
@@ -33,6 +33,8 @@ LADDER = sorted(
     ),
 )
 _AS_FAST = 1.04
+# A forward pass is half of a step with LoRA, and a third of one that trains every weight.
+_FORWARD_SHARE = {True: 1 / 2, False: 1 / 3}
 _WHAT_A_STAGE_DOES = (
     "Each device holds the whole model, and only gradients are exchanged, once per step",
     "The optimizer state is sharded",
@@ -81,7 +83,7 @@ def _process_counts(job: Job, hardware: Hardware) -> list[int]:
     if pinned > devices and hardware.kind != "cpu":
         raise UserError(
             f"execution.processes_per_node={pinned}, but a node of {hardware.name} has {devices} "
-            f"GPU{'s' * (devices > 1)}. Lower it, or hide the GPUs (CUDA_VISIBLE_DEVICES=) for CPU ranks."
+            f"GPU{'s' if devices > 1 else ''}. Lower it, or hide the GPUs (CUDA_VISIBLE_DEVICES=) for CPU ranks."
         )
     return [pinned]
 
@@ -188,9 +190,7 @@ def pinned_memory_keys(job: Job) -> list[str]:
 def _warnings(workload: Workload, hardware: Hardware, plan: Plan) -> Iterator[str]:
     job = workload.job
     if not plan.fits and (pinned := pinned_memory_keys(job)):
-        yield (
-            "The job does not fit with the keys that it pins: execution." + ", execution.".join(pinned) + "."
-        )
+        yield f"The job does not fit with the keys that it pins: execution.{', execution.'.join(pinned)}."
     if hardware.gpu_problem:
         yield f"The GPUs cannot be used. {hardware.gpu_problem}"
     # The plan names the device that limits it, and others may be busy as well.
@@ -218,9 +218,18 @@ def fits_on(workload: Workload, hardware: Hardware) -> bool:
         return False
 
 
+def _steps_worth(workload: Workload, total_steps: int) -> float:
+    """Return the run's total work in units of one training step, assuming that no reference pass is cached."""
+    job, facts, traits = workload.job, workload.facts, workload.job.objective.traits
+    passes = traits.further_passes * total_steps
+    if traits.uses_reference:
+        passes += min(total_steps, steps_per_epoch(job, facts.examples_per_epoch)) if facts else total_steps
+    return total_steps + passes * _FORWARD_SHARE[job.lora is not None]
+
+
 def _with_totals(workload: Workload, hardware: Hardware, plan: Plan) -> Plan:
     step = plan.rough_step_seconds
-    seconds = steps_worth(workload, plan.total_steps) * step if plan.total_steps and step else None
+    seconds = _steps_worth(workload, plan.total_steps) * step if plan.total_steps and step else None
     hours = seconds * plan.world_size / 3600 if seconds and hardware.kind == "cuda" else None
     return plan.model_copy(update={"hardware": hardware.name, "rough_seconds": seconds, "gpu_hours": hours})
 

@@ -55,7 +55,8 @@ class Asking:
     @property
     def sampling_temperature(self) -> float:
         """0 means greedy decoding."""
-        return _DEFAULT_TEMPERATURE * (self.samples > 1) if self.temperature is None else self.temperature
+        default = _DEFAULT_TEMPERATURE if self.samples > 1 else 0.0
+        return default if self.temperature is None else self.temperature
 
     def check(self, job: Job) -> None:
         """Raise `UserError` for an option that does not apply to the job's task, or conflicts with another."""
@@ -172,7 +173,8 @@ class LoadedModel:
             return answer["prediction"]
         requests, texts = self._requests(row), []
         for number, request in enumerate(requests, 1):
-            _write(f"--- sample {number} ---\n" * (len(requests) > 1))
+            if len(requests) > 1:
+                _write(f"--- sample {number} ---\n")
             texts += generate_batch(
                 self._runner.objective.policy,
                 self.job.eval,

@@ -43,7 +43,8 @@ class Server:
     def __init__(self, url: str, model: str | None) -> None:
         if not re.match(r"https?://[^/]", url):
             raise UserError(f"--server: {url} is not a URL. Write it as http://localhost:8000/v1.")
-        self.url = url.rstrip("/") + "/v1" * (url.rstrip("/").count("/") == 2)
+        url = url.rstrip("/")
+        self.url = f"{url}/v1" if url.count("/") == 2 else url
         try:
             listed = self.ask("models").get("data") or ()
         except ServerError as error:
@@ -89,11 +90,10 @@ class _ServerWriter:
 
     def _body(self, request: GenerationRequest, temperature: float) -> dict[str, Any]:
         body: dict[str, Any] = {"model": self._server.model, "max_tokens": self._job.eval.max_new_tokens}
-        body |= (
-            {"temperature": 0}
-            if request.seed is None
-            else {"temperature": temperature, "seed": request.seed % 2**31}
-        )
+        if request.seed is None:
+            body["temperature"] = 0
+        else:
+            body |= {"temperature": temperature, "seed": request.seed % 2**31}
         if request.chat is None:
             leading = len(self._tokenizer.leading_ids)  # The server adds BOS itself.
             text = self._tokenizer.hf.decode(request.prompt[leading:], clean_up_tokenization_spaces=False)

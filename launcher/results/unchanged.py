@@ -44,9 +44,9 @@ class AsTrained:
     def check_objective(self, job: Job) -> None:
         """Check that the objective's code and its reference or teacher model are the same as in training."""
         run, own, stored = self.run, self.job, self.stored
-        if (job.objective.name, job.objective.second_model) == (
-            own.objective.name,
-            own.objective.second_model,
+        if (
+            job.objective.name == own.objective.name
+            and job.objective.second_model == own.objective.second_model
         ):
             now = RunIdentity(objective_inputs=objective_inputs(job, find_second_model(job, stored)))
             now.check(stored, run.path, "to score this run, or set `objective` to another loss")

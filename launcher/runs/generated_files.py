@@ -109,5 +109,6 @@ def launch_command(
     command = [*accelerate_program(), "launch", "--config_file", str(run.accelerate_file)]
     options = {"--machine_rank": machine_rank, "--main_process_ip": main_address, "--main_process_port": port}
     for flag, value in options.items():
-        command += [] if value is None else [flag, str(value)]
+        if value is not None:
+            command += [flag, str(value)]
     return [*command, "-m", "shardrun.trainer", str(run.job_file)]

@@ -4,7 +4,7 @@ A value that the run folder's stored job already has is accepted, so that every 
 is why these checks are not validators of `Job`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
@@ -15,7 +15,7 @@ from shardrun.trainer.config.plan import Plan
 from shardrun.trainer.run.folder import RunFolder
 from shardrun.trainer.util.errors import UserError
 
-Idle = Iterator[tuple[str, str]]
+Idle = Iterable[tuple[str, str]]
 """Dotted keys that would have no effect, each with the reason."""
 
 
@@ -66,11 +66,6 @@ def _idle_in_job(job: Job) -> Idle:
                 raise UserError(f"{finding} Remove the option.")
 
 
-def _idle_on_data(job: Job) -> Idle:
-    if job.data.problem == "regression":
-        yield "train.class_weights", "The labels are read as numbers, unless data.problem says otherwise."
-
-
 def check_keys(job: Job, resumes: bool) -> None:
     """Raise `UserError` for a key that has no effect, given the job's other keys."""
     _refuse(job, _idle_in_job(job), resumes)
@@ -78,7 +73,9 @@ def check_keys(job: Job, resumes: bool) -> None:
 
 def check_keys_on_data(job: Job, resumes: bool) -> None:
     """Raises `UserError` for a key that has no effect on the data as it was prepared. `job` must be resolved."""
-    _refuse(job, _idle_on_data(job), resumes)
+    if job.data.problem == "regression":
+        reason = "The labels are read as numbers, unless data.problem says otherwise."
+        _refuse(job, [("train.class_weights", reason)], resumes)
 
 
 def _idle_in_plan(job: Job, plan: Plan) -> Idle:

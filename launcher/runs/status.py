@@ -41,27 +41,22 @@ def describe_status(run: RunFolder, status: Status) -> str:
         f"{run.path.name}: {status['state']}{stage}, step {status['step']} of {status['total_steps'] or '?'}"
     ]
     if status.get("slurm_job_id"):
-        lines.append(
-            f"  Slurm job {status['slurm_job_id']}" + f": {status.get('reason')}" * ("reason" in status)
-        )
-    if status["backend"] and status["world_size"]:
-        lines.append(
-            f"  {status['backend']} on {status['world_size']} rank{'s' * (status['world_size'] > 1)}"
-        )
+        reason = f": {status['reason']}" if "reason" in status else ""
+        lines.append(f"  Slurm job {status['slurm_job_id']}{reason}")
+    if status["backend"] and (ranks := status["world_size"]):
+        lines.append(f"  {status['backend']} on {ranks} rank{'s' if ranks > 1 else ''}")
     events = run.events()
     if recent := [event for event in events if event["event"] == "step"][-20:]:
         seconds = sum(event["seconds"] for event in recent)
         loss = "not finite" if recent[-1]["loss"] is None else f"{recent[-1]['loss']:.4f}"
         speed = sum(event["tokens"] for event in recent) / (seconds or math.inf)
-        line = (
-            f"  loss {loss}, {speed:,.0f} tokens/s, memory {format_size(recent[-1].get('peak_memory') or 0)}"
-        )
+        memory = format_size(recent[-1].get("peak_memory") or 0)
+        line = f"  loss {loss}, {speed:,.0f} tokens/s, memory {memory}"
         if status["state"] == "running" and status["total_steps"]:
-            line += (
-                f", {format_duration((status['total_steps'] - status['step']) * seconds / len(recent))} left"
-            )
+            left = (status["total_steps"] - status["step"]) * seconds / len(recent)
+            line += f", {format_duration(left)} left"
         lines.append(line)
-    for event in [event for event in events if event["event"] == "eval"][-1:]:
+    if event := next((event for event in reversed(events) if event["event"] == "eval"), None):
         hidden = ("event", "step", "time", "examples")
         scores = (
             f"{name} {value:.4g}" for name, value in event.items() if name not in hidden and value is not None
@@ -74,8 +69,8 @@ def describe_status(run: RunFolder, status: Status) -> str:
     return visible("\n".join(lines))
 
 
-def _pause(status: Status) -> None:
-    time.sleep(_SLURM_POLL_SECONDS if status.get("slurm_job_id") else _POLL_SECONDS)
+def pause_between_polls(slurm_job_id: str | None) -> None:
+    time.sleep(_SLURM_POLL_SECONDS if slurm_job_id else _POLL_SECONDS)
 
 
 def print_log(run: RunFolder, rank: int, follow: bool) -> None:
@@ -99,7 +94,7 @@ def print_log(run: RunFolder, rank: int, follow: bool) -> None:
             raise UserError(f"{file} does not exist: rank {rank} has not started. See `shardrun status`.")
         if not live:
             return
-        _pause(status)
+        pause_between_polls(status.get("slurm_job_id"))
 
 
 def stop_run(run: RunFolder, wait: bool) -> Status:
@@ -114,7 +109,7 @@ def stop_run(run: RunFolder, wait: bool) -> Status:
             stop_job(run, status["slurm_job_id"])
             asked_in = status["state"]
         elif wait:
-            _pause(status)
+            pause_between_polls(status.get("slurm_job_id"))
         else:
             break
         status = current_status(run)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardrun.launcher.planning.ladder import choices_with_less_memory, other_backends
+from shardrun.launcher.planning.ladder import as_overrides, choices_with_less_memory, other_backends
 from shardrun.launcher.runs.claiming import Claim
 from shardrun.launcher.runs.generated_files import launch_command, write_run_files
 from shardrun.launcher.runs.idle_keys import check_pins
@@ -64,7 +64,8 @@ def debug_job(job: Job, overrides: Iterable[str], stop_at_step: int | None) -> J
     given = {word.partition("=")[0] for word in overrides}
     if not stop_at_step and not given & {"train.max_steps", "train.epochs"}:
         changes |= {"train.max_steps": min(job.train.max_steps or _DEBUG_STEPS, _DEBUG_STEPS)}
-        changes |= {"eval.every": _DEBUG_STEPS} if job.eval.every == "auto" else {}
+        if job.eval.every == "auto":
+            changes["eval.every"] = _DEBUG_STEPS
     return job.updated(changes)
 
 
@@ -104,7 +105,7 @@ def next_plan(checked: CheckedJob, hardware: Hardware, failed: Plan, failure: Fa
             continue  # Not a layout for this job or this machine.
         if plan.memory.peak < before.memory.peak if out_of_memory else plan.fits:
             remember_fallback(job, values, None if out_of_memory else {failed.backend: cause})
-            words = " ".join(f"execution.{key}={str(value).lower()}" for key, value in values.items())
+            words = as_overrides({f"execution.{key}": value for key, value in values.items()})
             print(f"{cause} Starting again from the last checkpoint with {words}.", file=sys.stderr)
             return plan_with_fallback(checked, hardware)
     return None

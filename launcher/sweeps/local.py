@@ -94,10 +94,11 @@ class LocalSweep:
                 report_failure(run, Failure(kind="error", message="Quit without saving."))
 
     def _show_plan(self, plan: Plan) -> None:
-        for text in (
-            [f"warning: {each}" for each in plan.warnings] if self._has_shown_plan else [brief_plan(plan)]
-        ):
-            self.notify(text)
+        if self._has_shown_plan:
+            for warning in plan.warnings:
+                self.notify(f"warning: {warning}")
+        else:
+            self.notify(brief_plan(plan))
         self._has_shown_plan = True
 
     def _start(self, index: int, share: Fraction, place: Site, threads: ThreadPoolExecutor) -> None:

@@ -84,5 +84,5 @@ def advance(sweep: SweepFolder) -> None:
             with Claim(run):
                 jobs.append(queue_run(run, *stop_arguments(step, with_score=True)))
         if jobs:
-            print(f"{current}, as Slurm job{'s' * (len(jobs) > 1)} {', '.join(jobs)}", file=sys.stderr)
+            print(f"{current}, as Slurm job{'s' if len(jobs) > 1 else ''} {', '.join(jobs)}", file=sys.stderr)
     sweep.update(slurm_job_id=_queue_next_round(sweep, jobs) if jobs else None)

@@ -61,7 +61,7 @@ class Round:
     def __str__(self) -> str:
         count = len(self.entrants)
         goal = "the end" if self.share == END else f"{self.share} of their steps"
-        return f"Training {count} run{'s' * (count != 1)} to {goal}"
+        return f"Training {count} run{'s' if count != 1 else ''} to {goal}"
 
 
 def read_standing(run: RunFolder, index: int, metric: str) -> Standing:
@@ -91,8 +91,8 @@ def choose_round(
 ) -> Round:
     """Return the first round with pending runs, or else the last. The next best run takes a failed run's place."""
     entrants, places = [each for each in standings if each.index not in failed], len(standings)
-    for share in _MARKS if stops_early else ():
-        if len(entrants) <= 1:
+    for share in _MARKS:
+        if not stops_early or len(entrants) <= 1:
             break
         if not all(each.has_reached(share) for each in entrants):
             return _round(share, entrants)

@@ -1,19 +1,15 @@
 """`shardrun status` and `stop` for a sweep's folder."""
 
 import shlex
-import time
 from typing import Any
 
-from shardrun.launcher.runs.status import LIVE, Status, current_status, stop_run
+from shardrun.launcher.runs.status import LIVE, Status, current_status, pause_between_polls, stop_run
 from shardrun.launcher.sweeps.folder import SweepFolder, SweepRecord
 from shardrun.launcher.sweeps.grid import as_text, as_words, run_name
 from shardrun.launcher.sweeps.rounds import END, Standing, choose_round, ranked, read_standings
 from shardrun.slurm.commands import SlurmError
 from shardrun.slurm.jobs import cancel_job, job_state
 from shardrun.trainer.util.text_table import format_table, visible
-
-_POLL_SECONDS = 0.5
-_SLURM_POLL_SECONDS = 2
 
 
 def _entry(sweep: SweepFolder, record: SweepRecord, standing: Standing) -> dict[str, Any]:
@@ -45,9 +41,8 @@ def sweep_status(sweep: SweepFolder) -> Status:
     is_queued = _has_next_round_job(record)
     standings = read_standings(sweep, record)
     runs = [_entry(sweep, record, standing) for standing in standings]
-    is_over = not choose_round(
-        standings, record.failures, record.greater_is_better, record.stops_early
-    ).pending
+    current = choose_round(standings, record.failures, record.greater_is_better, record.stops_early)
+    is_over = not current.pending
     winners = ranked(standings, END, record.greater_is_better) if is_over else []
     states, error = {run["state"] for run in runs}, record.error
     if winners:
@@ -85,25 +80,15 @@ def describe_sweep(sweep: SweepFolder, status: Status) -> str:
     for index, run in enumerate(status["runs"]):
         values = [as_text(run["overrides"][key])[:40] for key in keys]
         step = f"{run['step']}/{run['total_steps']}" if run["total_steps"] else ""
-        rows.append(
-            [
-                run_name(index),
-                *values,
-                run["state"],
-                step,
-                "" if run["score"] is None else f"{run['score']:.4g}",
-            ]
-        )
+        score = "" if run["score"] is None else f"{run['score']:.4g}"
+        rows.append([run_name(index), *values, run["state"], step, score])
         if run["state"] == "failed" and run["error"]:
             errors.append(f"{run_name(index)}: {run['error'].splitlines()[0]}")
-    lines, folder = (
-        [f"{sweep.path.name}: {status['state']}", format_table(rows), *errors],
-        shlex.quote(str(sweep.path)),
-    )
+    lines = [f"{sweep.path.name}: {status['state']}", format_table(rows), *errors]
     if best := status["best"]:
         lines.append(f"The best is {as_words(best['overrides'])}, in {best['output']}")
     elif status["state"] in LIVE:
-        lines += [f"  shardrun {command} {folder}" for command in ("status", "stop")]
+        lines += [f"  shardrun {command} {shlex.quote(str(sweep.path))}" for command in ("status", "stop")]
     else:
         lines.append(f"error: {status['error']}" if status["error"] else "Run it again to resume.")
     return visible("\n".join(lines))
@@ -122,5 +107,5 @@ def stop_sweep(sweep: SweepFolder, wait: bool) -> Status:
         if not wait:
             break
         if status["state"] in LIVE:
-            time.sleep(_SLURM_POLL_SECONDS if record.slurm_job_id else _POLL_SECONDS)
+            pause_between_polls(record.slurm_job_id)
     return status

@@ -114,7 +114,8 @@ def _check_runs(
 
     Returns two dicts by run index: the GPUs that each valid, unfinished run needs, and why each invalid run is refused.
     """
-    needed, refused = dict[int, int | None](), dict[int, str]()
+    needed: dict[int, int | None] = {}
+    refused: dict[int, str] = {}
 
     @contextmanager
     def going_on_without(index: int, finished: bool) -> Iterator[None]:

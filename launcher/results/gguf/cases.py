@@ -93,7 +93,7 @@ def choose_cases(job: Job, spec: ModelSpec) -> list[Case]:
         ]
     reply = tokenizer.hf.encode(_ANSWER, add_special_tokens=False)
     if tokenizer.template and not any(case.chat for case in cases):
-        system = [{"role": "system", "content": job.data.system}] * bool(job.data.system)
+        system = [{"role": "system", "content": job.data.system}] if job.data.system else []
         chat = ScoredChat([*system, {"role": "user", "content": _QUESTION}], [], {})
         # Rows that the template has already rendered would be given a second BOS as plain text.
         cases = [

@@ -95,10 +95,8 @@ def _check_prompt(server: LlamaServer, case: Case, tokenizer: Tokenizer) -> None
 
 def _check_stops(server: LlamaServer, cases: Sequence[Case], tokenizer: Tokenizer) -> None:
     """Check that the server stops at each stop token, and at no other special token that occurs in a reply."""
-    name, remedy = (
-        tokenizer.hf.convert_ids_to_tokens,
-        "Use the converter and the programs of one llama.cpp release",
-    )
+    name = tokenizer.hf.convert_ids_to_tokens
+    remedy = "Use the converter and the programs of one llama.cpp release"
     stops, prompt = name(list(tokenizer.stop_ids)), cases[0].ids
     if stops and (configured := server.ask("props").get("eos_token")) not in stops:
         raise CheckError(f"its stop token is {configured!r}, and training's is {' or '.join(stops)}", remedy)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardrun.launcher.results.gguf.cases import Case, choose_cases, trained_log_probs
-from shardrun.launcher.results.gguf.check import Cost, check_agreement, measure_cost
+from shardrun.launcher.results.gguf.check import check_agreement, measure_cost
 from shardrun.launcher.results.gguf.llama_cpp import UNQUANTIZED, LlamaCpp
 from shardrun.launcher.results.gguf.modelfile import modelfile
 from shardrun.launcher.results.gguf.server import running_server, server_options
@@ -152,7 +152,6 @@ class GgufExport:
             return "The file was not checked against the trained model."
         print_note("Checking it through llama-server")
         context = max(len(case.ids) + len(case.reply) for case in cases) + _SPARE_TOKENS
-        cost: Cost | None = None
         with running_server(self.tools.server, file, options, context) as server:
             check_agreement(server, cases, tokenizer)
             cost = measure_cost(server, cases, trained, tokenizer) if trained else None
@@ -167,7 +166,7 @@ class GgufExport:
                 else "A larger type, such as Q8_0, is closer"
             )
             print_note(f"warning: In {self.kind} the model's predictions change noticeably. {advice}.")
-        rows = f"{len(cases)} row{'s' * (len(cases) > 1)}"
+        rows = f"{len(cases)} row{'s' if len(cases) > 1 else ''}"
         verdict = f"Checked on {rows}: the prompts, token ids and stop tokens are training's."
         return f"{verdict}\nIn {self.kind}, {cost}." if cost else verdict
 

@@ -30,8 +30,8 @@ _OTHER_CAUSES = {
 }
 
 
-def last_lines(text: str, count: int = 4) -> str:
-    return "\n".join(f"  {line[:200]}" for line in text.strip().splitlines()[-count:])
+def last_lines(text: str) -> str:
+    return "\n".join(f"  {line[:200]}" for line in text.strip().splitlines()[-4:])
 
 
 def _run(command: Sequence[str | Path]) -> subprocess.CompletedProcess[str]:
@@ -112,7 +112,8 @@ def find_llama_cpp(folder: Path | None, with_server: bool) -> LlamaCpp:
         for place in reversed(places)
         if os.path.isfile(place / name)  # noqa: PTH113 (it passes over a folder that may not be read)
     }
-    if missing := [name for name in (_CONVERTER, _QUANTIZER, *[_SERVER] * with_server) if name not in found]:
+    needed = (_CONVERTER, _QUANTIZER, _SERVER) if with_server else (_CONVERTER, _QUANTIZER)
+    if missing := [name for name in needed if name not in found]:
         raise UserError(
             f"--gguf needs llama.cpp's {', '.join(missing)}, which cannot be found. {_HOW_TO_GET}"
         )

@@ -63,8 +63,9 @@ def _go_text(text: str) -> str:
 
 def _prompt(tokenizer: Tokenizer, system: str | None, messages: Sequence[str], without: str) -> str:
     turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(messages)]
-    chat = ScoredChat([*[{"role": "system", "content": system}] * bool(system), *turns], [], {})
-    return chat.prompt(tokenizer).removeprefix(without)
+    if system:
+        turns.insert(0, {"role": "system", "content": system})
+    return ScoredChat(turns, [], {}).prompt(tokenizer).removeprefix(without)
 
 
 def find_frame(tokenizer: Tokenizer, added_bos: str, default_system: str | None) -> Frame | None:
@@ -105,9 +106,8 @@ def modelfile(
     if tokenizer.template is None:
         lines.append(f'TEMPLATE """{_PLAIN_TEMPLATE}"""')
     elif frame := find_frame(tokenizer, tokenizer.hf.bos_token if adds_bos else "", system):
-        lines.append(
-            f'TEMPLATE """{frame.go_template()}"""'
-        )  # It writes `system` by default, however that is spelled.
+        # The Go template writes `system` by default, even one that SYSTEM cannot quote.
+        lines.append(f'TEMPLATE """{frame.go_template()}"""')
     else:
         warnings.append(
             "The chat template cannot be put into Ollama's form, so before 0.30 Ollama will guess one. Use a later "
