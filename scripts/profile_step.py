@@ -27,7 +27,7 @@ PROFILED_STEP = 3
 
 
 class StepProfile:
-    """Profiles one step of a run in this process, from the optimizer's update before it to its own."""
+    """Profiles one step of a run in this process, from the previous optimizer update to the step's own."""
 
     def __init__(self, folder: Path) -> None:
         self.profiler = torch.profiler.profile()
@@ -35,14 +35,14 @@ class StepProfile:
         self._folder, self._began = folder, 0.0
 
     def finished_steps(self) -> list[dict]:
-        """The `step` events of the run below the folder."""
+        """Return the `step` events of the run inside the folder."""
         lines = (
             line for file in self._folder.glob("*/metrics.jsonl") for line in file.read_text().splitlines()
         )
         return [event for event in map(json.loads, lines) if event["event"] == "step"]
 
     def after_update(self, *_: object) -> None:
-        """A step is recorded after its update, and the updates of the trial pass are not recorded at all."""
+        """Start or stop the profiler. A step is recorded after its update, and the trial pass is never recorded."""
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         now, step = time.perf_counter(), len(self.finished_steps()) + 1

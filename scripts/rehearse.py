@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_leaves
 from shardrun.launcher.hardware.catalogue import load_hardware
 from shardrun.launcher.hardware.profile import Hardware
 from shardrun.launcher.planning.display import brief_plan
-from shardrun.launcher.planning.planner import require_fit, workload_of
+from shardrun.launcher.planning.planner import require_fit
 from shardrun.launcher.planning.search import make_plan
 from shardrun.trainer.backends.fsdp import Fsdp
 from shardrun.trainer.config.job import Job
@@ -48,6 +48,7 @@ from shardrun.trainer.planning.memory.estimate import tensor_bytes
 from shardrun.trainer.planning.settings import Setup
 from shardrun.trainer.planning.step_time import all_to_all_bytes, traffic
 from shardrun.trainer.planning.workload import Workload
+from shardrun.trainer.resolving.job import workload_of
 from shardrun.trainer.resolving.spec import model_spec
 
 TOLERANCE = 0.10
@@ -73,7 +74,7 @@ class FakeRanks(Ranks):
 
 
 class Meter(TorchDispatchMode):
-    """Keeps the peak of the live tensors, and adds up the collectives, in `bytes`. Any value that is read is 1."""
+    """Records the peak size of the live tensors and the collectives' traffic in `bytes`. `.item()` always gives 1."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -100,7 +101,7 @@ class Meter(TorchDispatchMode):
 
 
 def _is_offloading(func: Any) -> bool:
-    """Whether activation offload is allocating host memory, which on fake tensors is the device's too."""
+    """Return whether activation offload is allocating host memory, which fake tensors cannot tell from the device's."""
     offload = activation_offload.ActivationOffload._offload.__code__
     return func is torch.ops.aten.empty.memory_format and any(
         frame.f_code is offload for frame, _ in traceback.walk_stack(sys._getframe())
@@ -108,7 +109,7 @@ def _is_offloading(func: Any) -> bool:
 
 
 def own_tokens(job: Job, plan: Plan) -> int:
-    """The tokens of the largest micro-batch on one rank, in whole examples."""
+    """Return the number of tokens in one rank's largest micro-batch of whole examples."""
     shares = plan.world_size // plan.context_parallel
     room = max(1, plan.micro_batch_tokens * plan.context_parallel // plan.longest_example)
     return (
@@ -117,7 +118,7 @@ def own_tokens(job: Job, plan: Plan) -> int:
 
 
 def predicted(work: Workload, hardware: Hardware, plan: Plan) -> dict[str, float]:
-    """The plan's bytes, without what is no tensor: the CUDA context, NCCL's buffers and the allocator's slack."""
+    """Return the plan's bytes of tensors and traffic, without the CUDA context, NCCL's buffers or allocator slack."""
     setup = Setup(
         work.job, work.shape, hardware.devices[0], plan, plan.precision, True, True,
         shard_group=plan.shard_group or plan.world_size, context_parallel=plan.context_parallel,
@@ -134,7 +135,7 @@ def predicted(work: Workload, hardware: Hardware, plan: Plan) -> dict[str, float
 
 
 def rehearsed(job: Job, spec: ModelSpec, plan: Plan) -> Counter[str]:
-    """The bytes of one step."""
+    """Take one step on fake tensors, and return the bytes that `Meter` counted."""
     ranks, model = FakeRanks(plan.world_size), build_skeleton(spec)
     prepare_for_text(model, spec)
     install_kernels(model, plan.fused_kernels)

@@ -50,7 +50,7 @@ def start(folder: Path, name: str, steps: int, backend: str, ranks: int) -> psut
 
 
 def is_saving(run: RunFolder) -> bool:
-    """Whether a new checkpoint is being written. An old one has a hidden name too, while it is deleted."""
+    """Return whether a new checkpoint is being written. An old one also has a hidden name while it is deleted."""
     hidden = [int(path.name.removeprefix(".step-")[:6]) for path in run.checkpoints.glob(".step-*.partial*")]
     return max(hidden, default=0) > max(saved_steps(run), default=0)
 
@@ -69,7 +69,7 @@ def freeze(processes: list[psutil.Process], frozen: bool) -> None:
 
 
 def kill_once(run: RunFolder, launcher: psutil.Popen, moment: str, draw: random.Random) -> str:
-    """Returns who was killed."""
+    """Kill one of the run's processes at the given moment, and return its name."""
     starts = len(run.events("start"))
     wait_until(lambda: len(run.events("start")) > starts, launcher, 0.3)
     family = [launcher, *launcher.children(recursive=True)]

@@ -1,4 +1,4 @@
-"""The time that one rank spends on batching a step, for growing clusters with four examples for each rank.
+"""Measures the time that one rank spends on batching a step, in growing clusters with four examples per rank.
 
     python scripts/benchmarks/batching.py [--ranks 32 256 1024] [--length 1024]
 
@@ -53,7 +53,7 @@ def main() -> None:
             ranks: Any = SimpleNamespace(
                 rank=world_size - 1, world_size=world_size, device=torch.device("cpu")
             )
-            batcher = Batcher(objective.forward, objective.dummy_group(), ranks, in_lockstep=False)
+            batcher = Batcher(objective.forward, objective.batcher.dummy_group, ranks, in_lockstep=False)
             loader, times = StepLoader(job.train, split, Sampler(job, split), batcher, prefetch=False), []
             for step in range(1, STEPS + 1):
                 began, batch = time.perf_counter(), loader.load(step, 2 * longest)

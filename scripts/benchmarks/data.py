@@ -40,17 +40,17 @@ GROWTH_ALLOWANCE = 1.25
 def write_chats(path: Path, rows: int, as_array: bool) -> None:
     draw = random.Random(0)
     with path.open("w") as stream:
-        stream.write("[" * as_array)
+        stream.write("[" if as_array else "")
         for row in range(rows):
             question, answer = (" ".join(draw.choices(WORDS, k=draw.randint(3, 12))) for _ in range(2))
             messages = [
                 {"role": "user", "content": f"{row} {question}"},
                 {"role": "assistant", "content": answer},
             ]
-            stream.write(
-                "," * (as_array and row > 0) + json.dumps({"messages": messages}) + "\n" * (not as_array)
-            )
-        stream.write("]" * as_array)
+            if as_array and row > 0:
+                stream.write(",")
+            stream.write(json.dumps({"messages": messages}) + ("" if as_array else "\n"))
+        stream.write("]" if as_array else "")
 
 
 def prepare(model: str, path: str) -> None:
@@ -69,7 +69,7 @@ def prepare(model: str, path: str) -> None:
 
 
 def memory_bytes(process: psutil.Process) -> int:
-    """Of the process and its workers together, with each page that they share counted once."""
+    """Return the memory of the process and its workers together, counting each shared page once."""
     total = 0
     with suppress(psutil.Error):
         for member in [process, *process.children(recursive=True)]:

@@ -108,9 +108,9 @@ def save_model(case: Case, folder: Path) -> None:
     if case.architecture == "t5":
         sizes = {"d_model": width, "d_ff": 4 * width, "num_layers": case.layers, "num_heads": heads}
         sizes["decoder_start_token_id"] = 0
-    elif case.architecture in ("gpt2", "bert"):
-        sizes |= {"intermediate_size": 4 * width} if case.architecture == "bert" else {}
-    else:
+    elif case.architecture == "bert":
+        sizes["intermediate_size"] = 4 * width
+    elif case.architecture != "gpt2":
         sizes |= {"intermediate_size": 3 * width, "num_key_value_heads": max(1, heads // 2)}
     if case.architecture == "qwen3_moe":
         sizes |= {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": width // 2}
@@ -151,7 +151,7 @@ def write_data(case: Case, file: Path) -> None:
 
 
 def run_case(case: Case, work: Path, name: str, precision: str) -> tuple[int, int]:
-    """Predicted and measured bytes."""
+    """Run the case, and return its predicted and measured peak memory in bytes."""
     model, data = work / f"{case.architecture}-{case.width}-{case.layers}", work / f"{name}.jsonl"
     if not model.exists():
         save_model(case, model)

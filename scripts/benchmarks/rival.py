@@ -40,7 +40,7 @@ CUDA = torch.cuda.is_available()
 
 
 class Clock(TrainerCallback):
-    """Notes the time when training begins and when each step has ended on the device."""
+    """Records the time when training begins, and when the device has finished each step."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -117,15 +117,13 @@ def build_trainer(spec: dict[str, Any], rows: list[dict[str, Any]]) -> Trainer:
     if spec["labels"]:
         rows, collator = [{"input_ids": row["input_ids"], "labels": row["labels"][0]} for row in rows], None
     else:
-        model, collator = (
-            get_peft_model(model, lora) if spec["lora"] else model,
-            DataCollatorForSeq2Seq(tokenizer),
-        )
+        model = get_peft_model(model, lora) if spec["lora"] else model
+        collator = DataCollatorForSeq2Seq(tokenizer)
     return Trainer(model, TrainingArguments(**settings), collator, rows, processing_class=tokenizer)
 
 
 def peak_bytes() -> int:
-    """As shardrun counts its own: reserved memory on a GPU, and resident memory on a CPU."""
+    """Return the peak memory as shardrun counts it: reserved memory on a GPU, and resident memory on a CPU."""
     if CUDA:
         return torch.cuda.max_memory_reserved()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

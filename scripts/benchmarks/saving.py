@@ -56,8 +56,7 @@ def time_saves(folder: Path, backend: str) -> None:
     )  # fmt: skip
     saves = run.events("save")[:SAVES]  # Training always waits for the last.
     size = sum(file.stat().st_size for file in run.checkpoints.glob("step-*/*"))
-    # A release that has only format 1 blocks for the whole save.
-    blocked = [save.get("blocked_seconds", save["seconds"]) for save in saves]
+    blocked = [save["blocked_seconds"] for save in saves]
     steps = [step["seconds"] for step in run.events("step")]
     cells = [
         f"{size / 1e9:.2f} GB",
@@ -72,10 +71,8 @@ def time_saves(folder: Path, backend: str) -> None:
 def measure_export(folder: Path) -> None:
     model = llama(folder / "large", 2048, 22, 32000)
     run = train(model, folder / "adapter", "export.merge=true", "train.max_steps=2", "--stop-at-step", "1")
-    process, peak = (
-        psutil.Popen([*SHARDRUN, "export", str(run.path), "--merge"], stdout=subprocess.DEVNULL),
-        0,
-    )
+    process = psutil.Popen([*SHARDRUN, "export", str(run.path), "--merge"], stdout=subprocess.DEVNULL)
+    peak = 0
     while process.poll() is None:
         with suppress(psutil.Error):
             memory = process.memory_info()
@@ -84,11 +81,10 @@ def measure_export(folder: Path) -> None:
     if process.returncode:
         raise SystemExit("The export failed.")
     files = list(run.path.glob("exports/*/*.safetensors"))
-    planned = getattr(run.read_plan(), "export_host_bytes", None)
+    planned = run.read_plan().export_host_bytes
     print(
         f"\nMerging into {sum(file.stat().st_size for file in files) / GIB:.2f} GiB in {len(files)} files took "
-        f"{peak / GIB:.2f} GiB of private memory"
-        + (f"; the plan says {planned / GIB:.2f}." if planned else ".")
+        f"{peak / GIB:.2f} GiB of private memory; the plan says {planned / GIB:.2f}."
     )
 
 
@@ -105,7 +101,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["SHARDRUN_CACHE"] = str(Path(scratch) / "cache")
         for case in cases:
-            measure_export(Path(scratch)) if case == "export" else time_saves(Path(scratch), case)
+            if case == "export":
+                measure_export(Path(scratch))
+            else:
+                time_saves(Path(scratch), case)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ CUDA = torch.cuda.is_available()
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DOLLY, LONG = "chat/dolly-train.json", "chat/long-system-prompt.jsonl"
 HYBRID = "qwen3_5_text"
-"""No model of that kind is published at a size for a CPU, so one with random weights is built."""
+"""No published model of this type is small enough for a CPU, so one with random weights is built."""
 SHORT_PAIR = 512
 """The most tokens in either side of a pair that the `dpo` case takes."""
 
@@ -104,17 +104,18 @@ class Timing(NamedTuple):
     peak_bytes: int
     flops: float = 0.0
     chosen_log_prob: float | None = None
-    """Of the first step. DPO's first loss is log 2 on any tokens, so this is what shows that they are the same."""
+    """The first step's value. DPO's first loss is log 2 on any tokens, so the libraries are compared on this."""
 
 
 def run(command: list[str], variables: dict[str, str]) -> tuple[str, int]:
-    """The output, and the most resident memory of any of its processes."""
+    """Run a command, and return its output and the peak resident memory of its largest process."""
     environment = os.environ | variables
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         _, status, usage = os.wait4(
             subprocess.Popen(command, stdout=output, stderr=errors, env=environment).pid, 0
         )
-        output.seek(0), errors.seek(0)
+        output.seek(0)
+        errors.seek(0)
         if status:
             raise RuntimeError(
                 f"{errors.read()[-2000:]}\nIt ended with status {os.waitstatus_to_exitcode(status)}."
@@ -130,9 +131,8 @@ def time_shardrun(job: Job, threads: int | None) -> Timing:
     alone = job.execution.processes_per_node in ("auto", 1)
     entry = ["shardrun.trainer"] if alone else ["shardrun.launcher", "train"]
     variables = {"OMP_NUM_THREADS": str(threads)} if threads else {}
-    with (
-        tempfile.TemporaryDirectory() as cache
-    ):  # An earlier run's would spare this one the reference's pass.
+    # A cache left by an earlier run would spare this one the reference's pass.
+    with tempfile.TemporaryDirectory() as cache:
         _, peak = run(
             [sys.executable, "-m", *entry, str(folder.job_file)], variables | {"SHARDRUN_CACHE": cache}
         )
@@ -160,7 +160,7 @@ def time_rival(spec: dict[str, Any], library: str, settings: dict[str, Any]) -> 
 
 
 def matmul_rate() -> float:
-    """Operations a second in large matmuls, at best."""
+    """Return the best FLOP/s of a large matmul."""
     size, device, dtype = (8192, "cuda", torch.bfloat16) if CUDA else (2048, "cpu", torch.float32)
     matrix, best = torch.randn(size, size, device=device, dtype=dtype), 0.0
     for _ in range(10):
@@ -171,7 +171,7 @@ def matmul_rate() -> float:
 
 
 def from_config(model_type: str, folder: Path, data: Path) -> str:
-    """A model with random weights. A Llama has Llama-3.2-1B's shape on a GPU, and SmolLM2-135M's on a CPU."""
+    """Build a model with random weights. A Llama has Llama-3.2-1B's shape on a GPU, and SmolLM2-135M's on a CPU."""
     sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
     from support.tiny import make_model, make_tokenizer
 
@@ -193,7 +193,7 @@ def from_config(model_type: str, folder: Path, data: Path) -> str:
 
 
 def short_pairs(job: Job, count: int) -> list[dict[str, list[int]]]:
-    """The token ids of the first pairs of the job's data that are short."""
+    """Return the token ids of the job's first `count` pairs whose sides have at most `SHORT_PAIR` tokens."""
     split, rows = resolve(job).data.train, []
     for index in range(len(split.group_starts) - 1):
         chosen, rejected = (needed_ids(example) for example in read_group(split, index).examples)
@@ -206,21 +206,21 @@ def short_pairs(job: Job, count: int) -> list[dict[str, list[int]]]:
 
 
 def needed_ids(example: Example) -> tuple[list[int], list[int]]:
-    """The example's prompt and its reply."""
+    """Return the token ids of the example's prompt and of its reply."""
     labelled = (example.labels != IGNORED).nonzero()[0]
-    return example.input_ids[: labelled[0]].tolist(), example.input_ids[
-        labelled[0] : labelled[-1] + 1
-    ].tolist()
+    start, end = labelled[0], labelled[-1] + 1
+    return example.input_ids[:start].tolist(), example.input_ids[start:end].tolist()
 
 
 def prepare(case: Case, model: str, data: Path, folder: Path) -> tuple[Job, dict[str, Any], int]:
-    """The job, what a rival needs to train on the same examples in the same order, and their tokens."""
+    """Return the job, a spec with which rival.py trains on the same examples in order, and their token count."""
     keys = {
         "output": str(folder / "run"),
         "data.eval_size": 0,
         "data.max_samples": case.rows * (6 if CUDA else 1),
     }
-    keys |= {} if CUDA else {"execution.precision": "fp32"}
+    if not CUDA:
+        keys["execution.precision"] = "fp32"
     job = load_job(None, keys | case.keys, model=model, data=str(data / case.file))
     ids, labels, pairs = folder / "ids.jsonl", 0, job.objective.traits.rows == "ranked"
     if pairs:
@@ -310,7 +310,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", type=Path)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"Of {', '.join(CASES)}. Absent: all.")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"Of {', '.join(CASES)}. Default: all.")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--search", action="store_true", help="Try each rival's settings first, and take the fastest."
@@ -321,7 +321,8 @@ def main() -> None:
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no such case: {min(unknown)}")
     left_out = {"banking77"} if arguments.no_hub else set()
-    left_out |= {"two-ranks"} if CUDA else set()
+    if CUDA:
+        left_out.add("two-ranks")
     print(f"On {torch.cuda.get_device_name() if CUDA else f'{torch.get_num_threads()} CPU threads'}:\n")
     print(
         "| case | against | speed ratio | memory ratio | tokens/s | peak GiB | of matmul rate | first losses |"

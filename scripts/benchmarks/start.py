@@ -36,7 +36,7 @@ def _children_cpu_seconds() -> float:
 
 
 def seconds(command: list[str], folder: str) -> tuple[float, float, float]:
-    """The seconds until the command's first output and until its end, and the CPU seconds of all its processes."""
+    """Return the seconds to the command's first output and to its end, and the CPU seconds of all its processes."""
     started, used = time.perf_counter(), _children_cpu_seconds()
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child:
         assert child.stdout

@@ -90,7 +90,8 @@ def main() -> int:
             stage.write(f"## {name}\n\n{_describe_machine(hardware)}\n")
             STAGES[name](stage)
             stage.write(f"\nThis stage took {stage.elapsed_seconds:.0f} s.\n")
-            failed += [name] * stage.failed
+            if stage.failed:
+                failed.append(name)
     if failed:
         print(f"Failed: {', '.join(failed)}. The logs are in {arguments.out}.", file=sys.stderr)
     return int(bool(failed))

@@ -15,7 +15,7 @@ _MOST_TESTS_AT_ONCE = 6
 
 
 def run_doctor(stage: Stage) -> None:
-    """One row for each line of `shardrun doctor --train`."""
+    """Write one row for each line of `shardrun doctor --train`."""
     stage.header("check", "result", "detail")
     with stage.attempt("`shardrun doctor --train`"):
         for line in stage.lines([*SHARDRUN, "doctor", "--train"]):
@@ -27,13 +27,14 @@ def run_doctor(stage: Stage) -> None:
 
 
 def run_tests(stage: Stage) -> None:
-    """One row for each test of tests/test_gpu.py. They spend most of their time importing, so several run at once."""
+    """Write one row for each test in tests/test_gpu.py. Several run at once, since imports take most of the time."""
     stage.header("test", "result")
     with stage.attempt("pytest"):
         require("pytest")
         command = [sys.executable, "-m", "pytest", "--verbose", SCRIPTS.parent / "tests" / "test_gpu.py"]
         workers = min((os.cpu_count() or 1) // _CORES_PER_TEST, _MOST_TESTS_AT_ONCE)
-        command += ["--numprocesses", workers] if workers > 1 and find_spec("xdist") else []
+        if workers > 1 and find_spec("xdist"):
+            command += ["--numprocesses", workers]
         for line in stage.lines([*command, "-rN", "--color=no"]):
             if (test := _TEST.search(line)) and (outcome := _OUTCOME.search(line)):
                 stage.row(f"`{test[1]}`", outcome[1].lower())

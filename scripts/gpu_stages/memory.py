@@ -12,7 +12,7 @@ _ERROR_AIMED_AT = 0.05
 
 
 class Case(NamedTuple):
-    """A run of two steps. The second has the optimizer's state beside its activations."""
+    """A run of two steps. Only the second holds both the optimizer's state and the activations."""
 
     name: str
     keys: dict[str, Any]
@@ -30,7 +30,7 @@ _CASES = (
 
 
 def compare_memory(stage: Stage) -> None:
-    """One row for each case, then how many came within the aim."""
+    """Write one row for each case, then the number of predictions that are within 5%."""
     size, errors = stage.size, []
     what = "what torch's allocator reserved; the CUDA context is in neither figure"
     stage.write(f"The peak is that of the fullest rank: {what if stage.on_gpu else 'its resident memory'}.\n")
@@ -40,7 +40,8 @@ def compare_memory(stage: Stage) -> None:
         length = size.length * (LONG if case.long_rows else 1)
         cells = (case.name, f"`{model.name}`", f"{length:,}")
         with stage.attempt(*cells):
-            require(*["bitsandbytes"] * ("model.quantization" in case.keys))
+            if "model.quantization" in case.keys:
+                require("bitsandbytes")
             keys = {"train.max_steps": 2, "train.global_batch_size": 2} | case.keys
             run = train(stage, inputs_for(stage, model, length), keys)
             outside = outside_allocator_bytes(run.plan["device"], Layout.model_validate(run.plan))

@@ -9,12 +9,13 @@ _ROWS_IN_A_STEP = 2  # The profiler takes seconds to sum up each pass.
 
 
 def profile_steps(stage: Stage) -> None:
-    """The tables of profile_step.py, for LoRA and for QLoRA."""
+    """Write the tables of profile_step.py for LoRA and for QLoRA."""
     size = stage.size
     for title, quantization in {"LoRA": "none", "QLoRA": "4bit"}.items():
         stage.write(f"### {title} on `{size.lora_model.name}`\n")
         with stage.attempt(title):
-            require(*["bitsandbytes"] * (quantization != "none"))
+            if quantization != "none":
+                require("bitsandbytes")
             inputs = inputs_for(stage, size.lora_model, size.length)
             keys = {"model.quantization": quantization, "train.global_batch_size": _ROWS_IN_A_STEP}
             command = [sys.executable, SCRIPTS / "profile_step.py", *inputs, *overrides(stage, keys)]

@@ -17,7 +17,7 @@ class Timing(NamedTuple):
     """One library's run."""
 
     step_seconds: list[float]
-    """Of every step, the warm-up's too."""
+    """The time of every step, including the warm-up."""
     first_loss: float
     peak_bytes: int
     settings: str
@@ -31,7 +31,8 @@ def _inputs(stage: Stage, quantization: str) -> Inputs:
 
 def _time_shardrun(stage: Stage, quantization: str, kernels: str) -> Timing:
     keys = ONE_DEVICE | {"model.quantization": quantization, "execution.kernels": kernels}
-    keys |= {} if stage.on_gpu else {"execution.precision": "fp32"}  # As the rivals compute there.
+    if not stage.on_gpu:
+        keys["execution.precision"] = "fp32"  # The rivals use fp32 on a CPU.
     run = train(stage, _inputs(stage, quantization), keys)
     stage.failed |= bool(run.plan["failed_checks"])
     seconds = [step["seconds"] for step in run.steps]
@@ -39,9 +40,10 @@ def _time_shardrun(stage: Stage, quantization: str, kernels: str) -> Timing:
 
 
 def _time_rival(stage: Stage, quantization: str, library: str) -> Timing:
-    """At its fastest: one row per micro-batch, so that nothing is padded, and no checkpointing if that fits."""
+    """Time a rival at its fastest: one unpadded row per micro-batch, and no checkpointing if that fits."""
     liger = library == "trl" and stage.on_gpu
-    require(*["trl", "datasets"] * (library == "trl"), *["liger_kernel"] * liger)
+    if library == "trl":
+        require("trl", "datasets", *(["liger_kernel"] if liger else []))
     inputs = _inputs(stage, quantization)
     spec = {
         "library": library,
@@ -62,7 +64,7 @@ def _time_rival(stage: Stage, quantization: str, library: str) -> Timing:
         command = [sys.executable, SCRIPTS / "benchmarks/rival.py", json.dumps(spec | {"settings": settings})]
         return json.loads(stage.run(command, first_gpu_only())[-1])
 
-    notes = ["without Liger, which needs a GPU"] * (library == "trl" and not liger)
+    notes = ["without Liger, which needs a GPU"] if library == "trl" and not liger else []
     try:
         result = run(checkpointing=False)
     except Failed as failure:
@@ -75,7 +77,7 @@ def _time_rival(stage: Stage, quantization: str, library: str) -> Timing:
 
 
 def compare_speed(stage: Stage, quantization: str) -> None:
-    """One row for each library. `quantization` is a value of `model.quantization`."""
+    """Write one row for each library. `quantization` is a value of `model.quantization`."""
     size = stage.size
     stage.write(
         f"`{size.lora_model.name}` with random weights, LoRA of rank 16 on all linear layers, quantization "
@@ -108,6 +110,6 @@ def compare_speed(stage: Stage, quantization: str) -> None:
                 f"{rate:,.0f} ({min(rates):,.0f} to {max(rates):,.0f})",
                 f"{our_rate / rate:.2f}" if our_rate else "",
                 f"{timing.peak_bytes / 2**30:.1f}",
-                f"{timing.first_loss:.4f}" + " **differs**" * differs,
+                f"{timing.first_loss:.4f}" + (" **differs**" if differs else ""),
                 timing.settings,
             )

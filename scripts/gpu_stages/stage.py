@@ -28,13 +28,13 @@ class Skipped(Exception):
 
 
 def require(*modules: str) -> None:
-    """Raises `Skipped` unless all are installed."""
+    """Raise `Skipped` unless all the modules are installed."""
     if missing := [module for module in modules if find_spec(module) is None]:
         raise Skipped(f"{' and '.join(missing)} {'is' if len(missing) == 1 else 'are'} not installed")
 
 
 def first_gpu_only() -> dict[str, str]:
-    """The variable that hides all other GPUs, over which Transformers' Trainer would spread its batches."""
+    """Return the environment variable that hides all other GPUs, which Transformers' Trainer would otherwise use."""
     return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
 
 
@@ -47,7 +47,7 @@ def _kill_with_descendants(process: psutil.Popen) -> None:
 
 
 def _cause(errors: str) -> str:
-    """shardrun's own message where there is one, and otherwise a traceback's last line."""
+    """Return shardrun's own error message, if there is one, and the last line of the errors."""
     lines = [line.strip() for line in errors.splitlines() if line.strip()]
     own = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
     return " ".join(dict.fromkeys(own[:1] + [line.removeprefix("error: ") for line in lines[-1:]]))[:400]
@@ -70,7 +70,7 @@ class Stage:
         return time.monotonic() - self._began
 
     def write(self, text: str) -> None:
-        """To the screen and the table's file at once, so that an interrupted stage keeps what it has."""
+        """Write to the screen and to the table's file at once, so that an interrupted stage keeps its rows."""
         print(text, flush=True)
         with self._table.open("a") as stream:
             print(text, file=stream)
@@ -81,7 +81,7 @@ class Stage:
         self.write("|---" * len(titles) + "|")
 
     def row(self, *cells: object) -> None:
-        """In a short row the last cell is a remark, and goes in the last column."""
+        """Write a row. If it has too few cells, the last one is a remark and goes in the last column."""
         *first, last = (str(cell).replace("|", "\\|") for cell in cells)
         self.write(f"| {' | '.join([*first, *[''] * (self._columns - len(cells)), last])} |")
 
@@ -97,7 +97,7 @@ class Stage:
             self.row(*cells, f"**failed**: {reason}")
 
     def lines(self, command: Sequence[object], variables: dict[str, str] | None = None) -> Iterator[str]:
-        """The command's output as it comes. Raises `Failed` if it fails, or is killed at the deadline."""
+        """Yield the command's output as it comes. Raises `Failed` if it fails, or is killed at the deadline."""
         if self.elapsed_seconds >= self._seconds:
             raise Failed(_OUT_OF_TIME)
         words, environment = list(map(str, command)), os.environ | (variables or {})
@@ -124,5 +124,5 @@ class Stage:
             raise Failed(_cause(errors) or f"it ended with status {status}")
 
     def run(self, command: Sequence[object], variables: dict[str, str] | None = None) -> list[str]:
-        """As `lines`, once the command has ended."""
+        """Run the command to its end, and return its lines of output."""
         return list(self.lines(command, variables))

@@ -31,7 +31,7 @@ class Run(NamedTuple):
 
 
 def inputs_for(stage: Stage, model: Model, length: int) -> Inputs:
-    """Writes them, unless an earlier stage has. `length` is the size's, or `LONG` times that."""
+    """Return the model and rows, writing them if no stage has yet. `length` is the size's, or `LONG` times that."""
     size, folder = stage.size, stage.work / model.name
     if not folder.exists():
         rows = size.batch_size * (size.warmup_steps + size.timed_steps)
@@ -41,7 +41,7 @@ def inputs_for(stage: Stage, model: Model, length: int) -> Inputs:
 
 
 def overrides(stage: Stage, keys: dict[str, Any]) -> list[str]:
-    """`keys` as words for the command line, after those that every stage's jobs have."""
+    """Return the overrides that all stages share, followed by `keys`, as command-line arguments."""
     shared = {
         "data.eval_size": 0,
         "data.shuffle": False,
@@ -55,7 +55,7 @@ def overrides(stage: Stage, keys: dict[str, Any]) -> list[str]:
 
 
 def train(stage: Stage, inputs: Inputs, keys: dict[str, Any]) -> Run:
-    """The run's folder is deleted, since a full fine-tune's checkpoint is large."""
+    """Train and return the run's records. Its folder is deleted, since a full fine-tune's checkpoint is large."""
     folder = Path(tempfile.mkdtemp(prefix="run-", dir=stage.work))
     try:
         words = overrides(stage, keys | {"output": str(folder)})
@@ -68,11 +68,13 @@ def train(stage: Stage, inputs: Inputs, keys: dict[str, Any]) -> Run:
 
 
 def describe_plan(plan: dict[str, Any]) -> str:
-    """The settings that a run ended with, and any check that failed at its start."""
+    """Describe the settings that a run ended with, and any check that failed at its start."""
     parts = [plan["precision"], f"{plan['attention']} attention"]
     parts += [f"fused {' + '.join(plan['fused_kernels'])}" if plan["fused_kernels"] else "nothing fused"]
     parts += [f"{plan['micro_batch_tokens']:,} tokens per micro-batch"]
-    parts += [f"{plan['checkpointed_layers']} layers checkpointed"] * bool(plan["checkpointed_layers"])
-    parts += ["selective checkpointing"] * plan["selective_checkpointing"]
+    if plan["checkpointed_layers"]:
+        parts.append(f"{plan['checkpointed_layers']} layers checkpointed")
+    if plan["selective_checkpointing"]:
+        parts.append("selective checkpointing")
     parts += [f"**{name} failed its check**: {why}" for name, why in plan["failed_checks"].items()]
     return ", ".join(parts)
