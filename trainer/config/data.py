@@ -61,7 +61,7 @@ class Data(Section):
     train: Annotated[Sources, Field(min_length=1)]
     """The training data: a source or a list of them."""
     eval: Sources = []
-    """The validation data, scored during training. Absent: a random hold-out from `train`."""
+    """The validation data, scored during training. Default: a random hold-out from `train`."""
     test: Sources = []
     """The test data, scored once at the end."""
     eval_size: Annotated[Auto | Whole | Fraction, expect("auto, a number of rows or a fraction")] = "auto"
@@ -87,7 +87,7 @@ class Data(Section):
     seed: Whole = 0
     """Seeds the hold-out and `max_samples`, so that runs with different `train.seed` use the same rows."""
     labels: Texts = []
-    """Classification and tagging: the label names, in order. Absent: those of the training data."""
+    """Classification and tagging: the label names, in order. Default: those of the training data."""
     problem: Literal["auto", "single-label", "multi-label", "regression"] = "auto"
     """text-classification: the kind of label. `auto` detects it from the training labels."""
     stratify: AutoFlag = "auto"
@@ -95,12 +95,12 @@ class Data(Section):
     word_split: Literal["auto", "spaces", "punctuation"] = "auto"
     """Tagging: where `predict` cuts a text into words. `auto` is `punctuation` for character spans, else `spaces`."""
     source_language: Text | None = None
-    """seq2seq with mBART, NLLB or M2M100: the source's language code. Absent: from its column's name."""
+    """seq2seq with mBART, NLLB or M2M100: the source's language code. Default: from its column's name."""
     target_language: Text | None = None
-    """The target's language code, in training and in generation. Absent: from its column's name."""
+    """The target's language code, in training and in generation. Default: from its column's name."""
     prefix: Text = ""
     """seq2seq: text put before each source, such as `summarize: `."""
     max_target_length: Count = 256
     """seq2seq: the most tokens in a target."""
     stride: Whole | None = None
-    """Question answering and tagging: the overlap of windows. Absent: a quarter of `max_length`, at most 128."""
+    """Question answering and tagging: the overlap of windows. Default: a quarter of `max_length`, at most 128."""

@@ -51,11 +51,11 @@ class Model(Section):
     revision: Text | None = None
     """A branch, tag or commit. The run records the commit, so that a resume gets the same weights."""
     base: Text | None = None
-    """The base model of the adapter in `model.name`. Absent: the one that the adapter's config names."""
+    """The base model of the adapter in `model.name`. Default: the one that the adapter's config names."""
     quantization: Literal["none", "8bit", "4bit"] = "none"
     """Quantizes the frozen weights to 8 bits, or to 4 (NF4, double quantization). Needs LoRA."""
     chat_template: Text | None = None
-    """`chatml` (built in, with tools and reasoning), a file or a model id. Absent: the tokenizer's."""
+    """`chatml` (built in, with tools and reasoning), a file or a model id. Default: the tokenizer's."""
     template_args: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking`."""
     add_tokens: Texts = []
@@ -112,7 +112,7 @@ class Train(Section):
     max_steps: Count | None = None
     """The number of optimizer steps. Overrides `epochs`. May be raised on a resume."""
     learning_rate: Amount | None = None
-    """The peak learning rate. Absent: 2e-4 with LoRA, else 2e-5. Preference objectives have lower defaults."""
+    """The peak learning rate. Default: 2e-4 with LoRA, else 2e-5. Preference objectives have lower defaults."""
     optimizer: OptimizerName = "adamw"
     """`sgd` has no momentum. `adamw-8bit` and `adafactor` run on `single` and `ddp` only."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -156,9 +156,9 @@ class Hook(Section):
     k: Annotated[list[Count], BeforeValidator(listed, json_schema_input_type=int | list[int])] = [1, 10]
     """pass@k: the values of k."""
     samples: Count | None = None
-    """pass@k: generations for each row. Absent: the largest k."""
+    """pass@k: generations for each row. Default: the largest k."""
     temperature: Amount | None = None
-    """pass@k: the sampling temperature. Absent: 0.8, or 0 for one sample."""
+    """pass@k: the sampling temperature. Default: 0.8, or 0 for one sample."""
     timeout: Positive = 5.0
     """Seconds that one generated program may run."""
 
@@ -177,7 +177,7 @@ class Eval(Section):
     best: Text | None = None
     """The metric that picks the best step, which is saved and becomes `final/`."""
     greater_is_better: bool | None = None
-    """Whether a higher `eval.best` is better. Absent: true, except for losses, perplexity and `mse`."""
+    """Whether a higher `eval.best` is better. Default: true, except for losses, perplexity and `mse`."""
     patience: Count | None = None
     """Ends the run after this many evaluations in a row without a better `eval.best`, or loss if that is absent."""
     max_new_tokens: Count = 128
@@ -262,7 +262,7 @@ class Slurm(Section):
     """What `shardrun submit` asks Slurm for."""
 
     partition: Text | None = None
-    """The partition to submit to. Absent: the cluster's default."""
+    """The partition to submit to. Default: the cluster's default."""
     account: Text | None = None
     """The account to charge."""
     qos: Text | None = None
@@ -270,9 +270,9 @@ class Slurm(Section):
     constraint: Text | None = None
     """Node features, as `sbatch --constraint` takes them."""
     time: Text | None = None
-    """The time limit of one allocation, such as `4:00:00`, `1-12` or `90m`. Absent: the partition's."""
+    """The time limit of one allocation, such as `4:00:00`, `1-12` or `90m`. Default: the partition's."""
     gpus: Whole | None = None
-    """GPUs over all nodes. Absent: the planner picks."""
+    """GPUs over all nodes. Default: the planner picks."""
     warning: Annotated[Auto | Count | Duration, expect("auto, seconds or a duration such as 5m")] = "auto"
     """How long before the time limit the run saves and requeues itself."""
     container: Text | None = None
@@ -302,14 +302,14 @@ class Job(Section):
     objective: Annotated[
         ObjectiveSettings, BeforeValidator(from_bare_name, json_schema_input_type=str | ObjectiveSettings)
     ] = ObjectiveSettings(name="sft")
-    """The loss, as a name or as these keys. Absent: `sft` (cross-entropy), or `bradley-terry` for reward-model."""
+    """The loss, as a name or as these keys. Default: `sft` (cross-entropy), or `bradley-terry` for reward-model."""
     output: Text = ""
-    """The run folder. Absent: `runs/train_<task>_<hash of the keys that a resume may not change>`."""
+    """The run folder. Default: `runs/train_<task>_<hash of the keys that a resume may not change>`."""
     name: Text = ""
-    """The run's name in Slurm and in trackers. Absent: the output folder's name."""
+    """The run's name in Slurm and in trackers. Default: the output folder's name."""
     model: Model
     lora: Lora | None = None
-    """LoRA settings, `true` or `false`. Absent: on for causal-lm, seq2seq and reward-model, else off."""
+    """LoRA settings, `true` or `false`. Default: on for causal-lm, seq2seq and reward-model, else off."""
     data: Data
     train: Train = Train()
     eval: Eval = Eval()

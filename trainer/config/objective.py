@@ -57,7 +57,7 @@ class FrozenModel(_Named):
     revision: Text | None = None
     """A branch, tag or commit. The run records the commit, so that a resume gets the same weights."""
     quantization: Literal["none", "8bit", "4bit"] | None = None
-    """Absent: `none` for a teacher, and `model.quantization` for a reference."""
+    """Default: `none` for a teacher, and `model.quantization` for a reference."""
 
 
 SecondModel = Annotated[
@@ -73,25 +73,25 @@ class ObjectiveSettings(_Named):
     name: Text
     """`sft`, `dpo`, `kto`, `orpo`, `simpo`, `distill`, or your own `module:function` or `file.py:function`."""
     beta: Positive | None = None
-    """Scales the rewards in dpo, kto and simpo, and the odds-ratio term in orpo. Absent: 0.1, or 2 for simpo."""
+    """Scales the rewards in dpo, kto and simpo, and the odds-ratio term in orpo. Default: 0.1, or 2 for simpo."""
     loss: Literal["sigmoid", "ipo", "hinge"] | None = None
     """dpo: `sigmoid`, the default, `ipo` or `hinge`."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] | None = None
-    """dpo with `sigmoid`: the probability that a pair is mislabelled. Absent: 0."""
+    """dpo with `sigmoid`: the probability that a pair is mislabelled. Default: 0."""
     sft_weight: Amount | None = None
-    """dpo and distill: the weight of an added supervised loss. Absent: 0."""
+    """dpo and distill: the weight of an added supervised loss. Default: 0."""
     reference: SecondModel = None
-    """dpo, kto and your own: the reference model. Absent: the model that the run starts from."""
+    """dpo, kto and your own: the reference model. Default: the model that the run starts from."""
     desirable_weight: Positive | None = None
-    """kto: the weight of the rows whose label is true. Absent: 1."""
+    """kto: the weight of the rows whose label is true. Default: 1."""
     undesirable_weight: Positive | None = None
-    """kto: the weight of the rows whose label is false. Absent: 1."""
+    """kto: the weight of the rows whose label is false. Default: 1."""
     gamma: Amount | None = None
-    """simpo: the target margin between the chosen and the rejected reward. Absent: 0.5."""
+    """simpo: the target margin between the chosen and the rejected reward. Default: 0.5."""
     teacher: SecondModel = None
     """distill: the model to imitate. It is required, and must have the same vocabulary."""
     temperature: Positive | None = None
-    """distill: the softmax temperature of both models. Absent: 1."""
+    """distill: the softmax temperature of both models. Default: 1."""
     divergence: Literal["forward", "reverse"] | None = None
     """distill: `forward`, the default, is KL(teacher, student), and `reverse` is KL(student, teacher)."""
     mean_over: Literal["groups", "labels"] | None = None

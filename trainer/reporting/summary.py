@@ -112,7 +112,7 @@ class RunSummary:
         for event in self.of("stage"):
             add(_STAGES.get(event["name"]) or event["name"], event["seconds"])
         for event in self.of("save"):
-            add("saving checkpoints", event["blocked_seconds" if "blocked_seconds" in event else "seconds"])
+            add("saving checkpoints", event["blocked_seconds"])
         return {name: value for name, value in sorted(spent.items(), key=lambda item: -item[1]) if value > 0}
 
 

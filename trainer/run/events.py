@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from shardrun.trainer.run import migrations
 from shardrun.trainer.util.errors import UserError
 
 Event = dict[str, Any]
@@ -24,7 +25,7 @@ _FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
     "step": {"step": (int,), "loss": _SCORE, "tokens": _NUMBER, "labels": _NUMBER, "seconds": _NUMBER},
     "eval": {"step": (int,)},
     "mark": {"step": (int,)},
-    "save": {"seconds": _NUMBER},
+    "save": {"seconds": _NUMBER, "blocked_seconds": _NUMBER},
     "requeue": {"step": (int,), "reason": (str,)},
 }
 _LINE_START = b'{"event": '
@@ -46,8 +47,6 @@ def _is_whole(event: Event) -> bool:
     fields = {"time": _NUMBER, **_FIELDS.get(kind, {})}
     if kind in ("step", "eval", "mark"):
         fields = dict.fromkeys(event.keys() - {"event"}, _SCORE) | fields
-    elif kind == "save" and "blocked_seconds" in event:
-        fields["blocked_seconds"] = _NUMBER
     return all(name in event and isinstance(event[name], types) for name, types in fields.items())
 
 
@@ -69,7 +68,7 @@ def read_log(file: Path) -> EventLog:
             continue
         if not isinstance(event, dict) or not isinstance(event.get("event"), str):
             log.stray_line, log.is_edited = log.stray_line or number, True
-        elif _is_whole(event):
+        elif _is_whole(event := migrations.event_values(event)):
             log.events.append(event)
         else:
             log.is_edited = True

@@ -90,6 +90,13 @@ def comparable_checksums(now: Mapping[str, str], stored: Mapping[str, str]) -> d
     return {name: value for name, value in now.items() if not any(kind in name for kind in absent)}
 
 
+def event_values(event: dict[str, Any]) -> dict[str, Any]:
+    """Completes an event of metrics.jsonl. Before there were background saves, training waited for the whole save."""
+    if event["event"] == "save" and "blocked_seconds" not in event:
+        return event | {"blocked_seconds": event.get("seconds")}
+    return event
+
+
 def must_be_sealed(state: Mapping[str, Any]) -> bool:
     """Whether a `state.json` with these values was written with a checksum of its own."""
     return state.get("format") not in (None, 1) or bool(state.keys() & {"files", "checksum"})
