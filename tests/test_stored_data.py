@@ -74,7 +74,7 @@ def test_a_run_without_a_checksum_of_its_sources_says_that_they_may_have_changed
     assert "Either the data has changed" in capsys.readouterr().err
 
 
-def test_a_run_from_before_split_columns_is_scored_on_the_rows_that_it_held_out(tiny_llama, tmp_path):
+def test_a_run_from_before_split_columns_is_scored_on_the_rows_that_it_held_out(tiny_llama, tmp_path, capsys):
     splits = ["train", "train", "test"] * 8
     rows = [
         {"prompt": f"the cat {n}", "response": "a dog " * (n + 1), "split": s} for n, s in enumerate(splits)
@@ -85,10 +85,13 @@ def test_a_run_from_before_split_columns_is_scored_on_the_rows_that_it_held_out(
     checkpoint = checkpoint_path(run, 1)
     write_state(
         checkpoint,
-        read_state(checkpoint).model_copy(update={"encoder_version": 3, "job": as_stored.to_dict()}),
+        read_state(checkpoint).model_copy(
+            update={"encoder_version": 3, "sources_checksum": "", "job": as_stored.to_dict()}
+        ),
     )
     run.write_job(as_stored)
     assert launcher.evaluate(run.path) == pytest.approx(run.evaluations()[1])
+    assert "the data has changed" not in capsys.readouterr().err
 
 
 def test_a_restart_on_rows_that_are_now_refused_deletes_nothing(tiny_llama, tmp_path):

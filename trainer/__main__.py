@@ -40,7 +40,7 @@ def main() -> int:
         # torch then puts large CPU tensors on huge pages, which takes most of a step's page faults away.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         # The libraries create millions of lasting objects, which the collector would scan again and again.
-        # `engine.setup.set_up` turns it back on once they are imported.
+        # `resume_garbage_collection` turns it back on once they are imported.
         gc.disable()
         from shardrun.trainer.engine.rank import run_rank
 

@@ -49,9 +49,9 @@ def _split(subject: Subject, job: Job) -> StoredSplit:
     if trained and not job.data.eval:
         resolved = resolve(job, trained.stored)
         check_hooks_on(job, resolved.spec.tokenizer)
-        trained.check_rows(job, resolved.spec, resolved.data)
         if (as_then := trained.with_own_splits(job, resolved.data)) != job:
             resolved = resolve(as_then, trained.stored)
+        trained.check_rows(job, resolved.spec, resolved.data)
         split = resolved.data.eval
     else:
         spec = model_spec(job)

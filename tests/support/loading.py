@@ -5,8 +5,8 @@ from functools import partial
 from shardrun.trainer.config.plan import Layout
 from shardrun.trainer.data.examples import Group
 from shardrun.trainer.distributed.ranks import Ranks
+from shardrun.trainer.engine.building import Builder
 from shardrun.trainer.engine.live_plan import LivePlan
-from shardrun.trainer.engine.loading import Loader
 from shardrun.trainer.resolving.job import resolve_model, workload_of
 
 
@@ -16,7 +16,7 @@ def loaded(job, longest=200, label_names=()):
     live = LivePlan(
         job, lambda: workload_of(job, spec, None, None), Layout(backend="single"), ranks, print, trains=False
     )
-    return Loader(live, ranks, longest, trains=True).objective(job, spec), live.plan
+    return Builder(live, ranks, longest, trains=True).objective(job, spec), live.plan
 
 
 def mean_gradient(objective, examples):

@@ -56,7 +56,7 @@ class Backend(ABC):
     def __init__(self, job: Job, plan: Plan, ranks: Ranks, model: Any) -> None:
         self.job, self.ranks, self.model = job, ranks, model
         self._plan = plan
-        """The plan that the model is built from. Only its layout and precision are read, since those never change."""
+        """The plan that the model is built from. It may be outdated later, so read only its layout then."""
         self.precision = plan.precision
         self.shards_weights = plan.shards_weights
         self.in_lockstep |= plan.context_parallel > 1

@@ -7,9 +7,7 @@ import torch
 
 
 class Stopwatch:
-    """Adds up the time from each `stop` back to the latest `start`. On a GPU it uses CUDA events, as NCCL is
-    asynchronous.
-    """
+    """Adds up the time from the latest `start` to each `stop`. On a GPU it uses CUDA events."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"

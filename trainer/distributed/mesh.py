@@ -68,9 +68,7 @@ class ContextGroup:
         return _AllToAll.apply(values, sent, received, self.group)
 
     def summed(self, part: Tensor) -> Tensor:
-        """All-reduces `part`. Every rank computes the same loss from the sum, so the gradient goes only to its own
-        part.
-        """
+        """All-reduces `part`. Every rank computes the same loss from the sum, so only its own part gets a gradient."""
         if self.size == 1:
             return part
         total = part.detach().clone()

@@ -1,5 +1,6 @@
 """Process-wide settings for speed."""
 
+import gc
 import os
 
 import psutil
@@ -43,3 +44,10 @@ def use_device(ranks: Ranks, plan: Plan) -> None:
         # cuDNN plans or tunes anew for each shape, and few micro-batches or generated tokens share one.
         torch.backends.cuda.enable_cudnn_sdp(False)
         torch.backends.cudnn.benchmark = False
+
+
+def resume_garbage_collection() -> None:
+    """Turns the collector back on, if `__main__` turned it off for the imports. It skips what they created."""
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()

@@ -13,10 +13,10 @@ from shardrun.trainer.config.second_model import frozen_job
 from shardrun.trainer.data.examples import Split, read_group
 from shardrun.trainer.data.prepare.store import StoredSplit
 from shardrun.trainer.distributed.ranks import Ranks
+from shardrun.trainer.engine.building import Builder
 from shardrun.trainer.engine.device_settings import use_cores, use_device
 from shardrun.trainer.engine.live_plan import LivePlan
-from shardrun.trainer.engine.loading import Loader
-from shardrun.trainer.engine.reference_pass import pass_before_scoring
+from shardrun.trainer.engine.reference_pass import reference_pass_for_scoring
 from shardrun.trainer.evaluation.runner import Runner
 from shardrun.trainer.evaluation.scores import score_split
 from shardrun.trainer.model.spec import ModelSpec
@@ -77,12 +77,12 @@ def load_runner(
     live = LivePlan(job, partial(workload_of, job, spec, second, None), layout, ranks, log.info, trains=False)
     use_cores(ranks)
     use_device(ranks, live.plan)
-    loader = Loader(live, ranks, int(split.lengths.max()) if split else _ANY_LENGTH, trains=False)
+    builder = Builder(live, ranks, int(split.lengths.max()) if split else _ANY_LENGTH, trains=False)
     reference = None
     if split and objective_class(job).needs_reference(job):
         second = second or _starting_model(job)
-        reference = pass_before_scoring(job, second.spec, split, live.plan, ranks)
-    objective = loader.objective(job, spec, second, reference, read_group(split, 0) if split else None)
+        reference = reference_pass_for_scoring(job, second.spec, split, live.plan, ranks)
+    objective = builder.objective(job, spec, second, reference, read_group(split, 0) if split else None)
     return Runner(objective, live.plan, warn)
 
 

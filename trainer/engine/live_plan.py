@@ -27,7 +27,7 @@ _CHECKED = {"state": "recurrent layers' kernel", "chunked_loss": "chunked loss"}
 class LivePlan:
     """Plans for the devices that the ranks really got, and plans again when a check fails or memory runs out.
 
-    Read `plan` when it is needed, and keep no copy of it. Creating a `LivePlan` is a collective: rank 0 alone calls
+    `plan` may change in any step, so read it again for each. Creating a `LivePlan` is a collective: rank 0 alone calls
     `workload` and plans, and the other ranks receive the result.
     """
 

@@ -116,9 +116,7 @@ class ReferencePass:
             self.on_saved(len(self.table))
 
     def run(self, reference: Model, budget: int) -> None:
-        """Computes the missing log-probabilities with this model. A collective. If it is stopped, it caches what it
-        has.
-        """
+        """Computes the missing log-probabilities with this model. A collective, which caches its work if stopped."""
         ranks, saved_at = self.table.ranks, time.monotonic()
         self.say("Computing the reference model's log-probabilities.")
         for groups in self._rounds(_MICRO_BATCHES_IN_A_ROUND * budget * ranks.world_size):
@@ -135,10 +133,10 @@ class ReferencePass:
         self._save()
 
 
-def pass_before_training(
+def reference_pass_for_training(
     resolved: Resolved, context: RankContext, plan: Plan, sampler: Sampler, first_step: int
 ) -> ReferencePass | None:
-    """The pass over all that the rest of the run will need, or None if its objective has no reference. A collective."""
+    """Prepares the pass over the rest of the run's rows, or returns None without a reference. A collective."""
     job, data, recorder = resolved.job, resolved.data, context.recorder
     if not objective_class(job).needs_reference(job):
         return None
@@ -168,10 +166,10 @@ def pass_before_training(
     )
 
 
-def pass_before_scoring(
+def reference_pass_for_scoring(
     job: Job, reference: ModelSpec, split: Split, plan: Plan, ranks: Ranks
 ) -> ReferencePass:
-    """The pass over one split, for `shardrun eval`. A collective."""
+    """Prepares the pass over one split, for `shardrun eval`. A collective."""
     fetch_weights(reference.files)
     batching = [
         checksum(np.ascontiguousarray(split.lengths)),

@@ -1,6 +1,5 @@
 """Builds everything that one rank needs for its next step. `set_up` reads from top to bottom."""
 
-import gc
 from functools import partial
 
 from shardrun.trainer.backends.base import Backend
@@ -12,10 +11,10 @@ from shardrun.trainer.checkpoint.tensors import SavedTensors
 from shardrun.trainer.config.job import Job
 from shardrun.trainer.config.model_files import fetch_weights
 from shardrun.trainer.data.examples import read_group
-from shardrun.trainer.engine.device_settings import use_cores, use_device
+from shardrun.trainer.engine.building import Builder
+from shardrun.trainer.engine.device_settings import resume_garbage_collection, use_cores, use_device
 from shardrun.trainer.engine.live_plan import LivePlan, launched_layout, launched_workload
-from shardrun.trainer.engine.loading import Loader
-from shardrun.trainer.engine.reference_pass import pass_before_training
+from shardrun.trainer.engine.reference_pass import reference_pass_for_training
 from shardrun.trainer.engine.resuming import resumed_state, stored_identity
 from shardrun.trainer.engine.starting import keep_starting_model
 from shardrun.trainer.engine.state import RankContext, Training, TrainState
@@ -31,7 +30,8 @@ from shardrun.trainer.tasks import load_task
 def set_up(job: Job, context: RankContext, prefetch: bool) -> tuple[Training, TrainState]:
     """Returns the parts of the training loop, and how far the run has come. A collective, which may raise `Stopped`.
 
-    Without `prefetch`, no thread is started. The watchdog is paused wherever ranks may rightly wait for a long time.
+    With `prefetch`, threads collate the next steps and write the checkpoints. The watchdog, which ends a run that
+    hangs, is paused during the steps that may take long on one rank while the others wait.
     """
     run, ranks, recorder = RunFolder.of(job), context.ranks, context.recorder
     layout = launched_layout(job, ranks)
@@ -40,7 +40,10 @@ def set_up(job: Job, context: RankContext, prefetch: bool) -> tuple[Training, Tr
     # 1. Resolve the job: decide its `auto` keys, describe its model and tokenize its data.
     with recorder.stage("data"), context.watchdog.paused():
         stored = stored_identity(run, ranks)
-        resolved = resolve(job, stored, keep_starting_model(job, stored, ranks, recorder.say))
+        files = keep_starting_model(
+            job, stored, ranks, recorder.say
+        )  # A run copies the adapter that it starts from.
+        resolved = resolve(job, stored, files)
         resolved.check_trainable()
         fetch_weights(resolved.spec.files)
     job, spec, data = resolved.job, resolved.spec, resolved.data
@@ -51,36 +54,39 @@ def set_up(job: Job, context: RankContext, prefetch: bool) -> tuple[Training, Tr
     with activity("Verifying the files"), context.watchdog.paused():
         identity = resolved.identity(ranks)
         resumed = resumed_state(resolved, identity, sampler.total_steps, context)
-    state = TrainState(resumed.step, resumed.best if job.eval.tracked else None) if resumed else TrainState()
+    state = TrainState()
+    if resumed:
+        state = TrainState(resumed.step, resumed.best if job.eval.tracked else None)
 
-    # 3. Plan how to run it on the devices that the ranks really got.
+    # 3. Plan how to run it on the devices that the ranks really got. Only rank 0 calls `measure`.
     with activity("Planning"), context.watchdog.paused():
-        live = LivePlan(
-            job, partial(launched_workload, resolved, ranks), layout, ranks, recorder.say, trains=True
-        )
-    if not gc.isenabled():  # It was turned off to speed up the imports, which are now done.
-        gc.freeze()
-        gc.enable()
+        measure = partial(launched_workload, resolved, ranks)
+        live = LivePlan(job, measure, layout, ranks, recorder.say, trains=True)
+    use_device(ranks, live.plan)
+    memory = MemoryWatch(ranks.device, live.plan)
+    resume_garbage_collection()
+
+    # 4. Record this start. A resume drops the events that came after its checkpoint.
     history = saved_events(checkpoint_path(run, resumed.step), resumed) if resumed and ranks.is_main else []
     recorder.start(
         state.step, sampler.total_steps, history, backend=layout.backend, world_size=layout.world_size
     )
-    use_device(ranks, live.plan)
-    memory = MemoryWatch(ranks.device, live.plan)
 
-    # 4. Build the models and the objective. If a kernel fails its check, `live` plans again without it.
+    # 5. Build the model with `model.build.build_model`, and the objective with its teacher or reference.
+    # If a kernel fails its check, `live` plans again without it.
     def between_layers(*_: object) -> None:
-        ranks.beat()
+        ranks.beat()  # This tells the watchdog that the rank is alive.
         memory.check()
 
-    loader = Loader(live, ranks, live.plan.longest_example, True, between_layers, recorder.stage)
-    reference = pass_before_training(resolved, context, live.plan, sampler, state.step + 1)
+    longest = live.plan.longest_example
+    builder = Builder(live, ranks, longest, trains=True, between_layers=between_layers, stage=recorder.stage)
+    reference = reference_pass_for_training(resolved, context, live.plan, sampler, state.step + 1)
     restore = partial(_restore_weights, run, resumed) if resumed else None
-    objective = loader.objective(job, spec, resolved.second, reference, read_group(data.train, 0), restore)
+    objective = builder.objective(job, spec, resolved.second, reference, read_group(data.train, 0), restore)
     if resolved.class_weights is not None:
         objective = WeightedCrossEntropy(objective, resolved.class_weights)
 
-    # 5. Put the parts of the loop together.
+    # 6. Put the parts of the loop together.
     checkpointer = Checkpointer(
         job, objective.backend, data, sampler, identity, recorder, context.watchdog.paused,
         in_background=live.plan.background_saves and prefetch,
@@ -99,7 +105,8 @@ def set_up(job: Job, context: RankContext, prefetch: bool) -> tuple[Training, Tr
         live=live,
     )
 
-    # 6. Try the largest micro-batch, so that a job which cannot fit fails now. Then load the optimizer's state.
+    # 7. Try the largest micro-batch, so that a job which cannot fit fails now.
+    # When the trial ends, `starting` resets the optimizer, or loads its state from the checkpoint.
     with recorder.stage("trial"), checkpointer.starting(resumed):
         try_memory(training, state.step + 1)
     state.evaluated = ranks.broadcast(run.evaluations() if ranks.is_main else {})

@@ -23,45 +23,43 @@ from shardrun.trainer.model.recompute.tiling import tile_layers
 from shardrun.trainer.model.skeleton import layers_of, prepare_for_text
 from shardrun.trainer.model.spec import ModelSpec
 
-Backend = TypeVar("Backend", bound=ModelRunner)
+B = TypeVar("B", bound=ModelRunner)
 
 
 @dataclass(frozen=True)
-class BuildOptions(Generic[Backend]):
+class BuildOptions(Generic[B]):
     """What the engine decides about a model, besides its spec and the plan."""
 
-    backend: Callable[[Any], Backend]
-    """Makes the backend that will shard and train the model, which it is given."""
+    backend: Callable[[Any], B]
+    """Takes the model, and returns the backend that will shard and train it."""
     forward: type[Forward]
     longest: int
     """The length of the longest example that the model will see."""
     trains: bool
     dropout: bool
-    restore: Callable[[Backend], None] | None = None
+    restore: Callable[[B], None] | None = None
     """Loads a checkpoint's weights. If it is given, the pretrained values of the trained weights are not read."""
     between_layers: Callable[..., None] | None = None
     """Is called before each layer's forward pass."""
 
 
 @dataclass(frozen=True)
-class BuiltModel(Generic[Backend]):
+class BuiltModel(Generic[B]):
     """A model that is ready to run."""
 
-    backend: Backend
+    backend: B
     forward: Forward
     failed_checks: dict[str, str]
-    """What the plan asked for and the model runs without, each with the reason. The caller should plan again."""
+    """The checks that failed, each with the reason. The model runs without those parts, so plan again."""
 
 
-def build_model(
-    spec: ModelSpec, plan: Plan, ranks: Ranks, options: BuildOptions[Backend]
-) -> BuiltModel[Backend]:
+def build_model(spec: ModelSpec, plan: Plan, ranks: Ranks, options: BuildOptions[B]) -> BuiltModel[B]:
     """A collective. Every rank ends up with the same kernels and the same kind of forward pass."""
-    # 1. Load the weights and add the adapters, on the CPU. Drop the parts that text never reaches.
+    # 1. Load the weights and add the adapters, on the CPU. Drop any vision or audio towers.
     model = _load(spec, plan, ranks)
     prepare_for_text(model, spec)
     if not options.trains and not spec.lora:
-        model.requires_grad_(False)  # It is then held in the compute dtype alone.
+        model.requires_grad_(False)  # Frozen weights need no fp32 copy.
     if not options.dropout:
         disable_dropout(model)
 
@@ -74,12 +72,13 @@ def build_model(
 
     # 4. Move each layer to the device, quantize it and shard it. Only one layer is ever whole on the device.
     backend = options.backend(model)
-    skips_trained = options.restore is not None
-    backend.place(Placement(model, spec, ranks, DTYPES[plan.precision], plan.shards_weights, skips_trained))
+    dtype, resumes = DTYPES[plan.precision], options.restore is not None
+    backend.place(Placement(model, spec, ranks, dtype, broadcast=plan.shards_weights, skips_trained=resumes))
     if options.restore:
         options.restore(backend)
 
-    # 5. Check any recurrent layers' kernels. Then pick the fastest forward pass that gives the model's own loss.
+    # 5. Check the kernels of any recurrent layers (mixers), such as Mamba's.
+    # Then pick the fastest forward pass that gives the model's own loss and gradients.
     failed |= check_mixers(model, spec, plan, ranks, options.trains)
     forward, failed_passes = options.forward.for_model(
         spec, backend, plan, failed, options.longest, options.trains

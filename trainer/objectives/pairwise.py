@@ -40,7 +40,8 @@ class Side(NamedTuple):
     log_ratio: Tensor
     """`log_prob` less the reference model's."""
     cross_entropy: Tensor
-    """The example's summed cross-entropy divided by `Extras.mean_labels`, so that the step's mean of it is per label.
+    """The example's summed cross-entropy, scaled so that its mean over the step's chosen sides is per label. The scale
+    needs the whole step, so a loss that reads this must make `compares_groups` true.
     """
     margin: Tensor
     """The row's `margin`, or 0."""

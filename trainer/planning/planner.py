@@ -10,6 +10,7 @@ from typing import Any
 
 from shardrun.trainer.batching.sampler import total_steps
 from shardrun.trainer.config.plan import Layout, Memory, Parameters, Plan
+from shardrun.trainer.model.kernels.table import KERNELS
 from shardrun.trainer.planning import choices
 from shardrun.trainer.planning.choices import Choice
 from shardrun.trainer.planning.lengths import Lengths, example_lengths, flops_per_token
@@ -225,6 +226,6 @@ def plan_for_frozen(plan: Plan, sharded: bool) -> Plan:
         "selective_checkpointing": False,
         "activation_offload": False,
         "compile": False,
-        "fused_kernels": [name for name in plan.fused_kernels if name != "lora"],
+        "fused_kernels": [name for name in plan.fused_kernels if KERNELS[name].in_second_model],
     }
     return plan.model_copy(update=changes)

@@ -156,9 +156,7 @@ class Search:
         return self.time.seconds(setup, budget, options.layer_counts(setup)[0])
 
     def _hopeful(self, setup: Setup) -> Iterator[Candidate]:
-        """Yields a candidate with the fewest checkpointed layers for each budget that could be made to fit, largest
-        first.
-        """
+        """Yields, largest first, each budget that can be made to fit, with the fewest checkpointed layers."""
         budgets, layers = self._budgets(setup), options.layer_counts(setup)
         count = bisect_left(budgets, True, key=lambda n: not self._fits(Candidate(setup, n, layers[-1])))
         return (Candidate(setup, budget, layers[0]) for budget in reversed(budgets[:count]))

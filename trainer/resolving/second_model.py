@@ -54,9 +54,7 @@ def find_second_model(job: Job, stored: RunIdentity | None = None) -> SecondMode
 
 
 def adapter_to_merge(job: Job, files: ModelFiles) -> tuple[Job, ModelSpec]:
-    """Returns the job and the spec that load the adapter which `lora.fresh` merges, with the settings it was trained
-    with.
-    """
+    """Returns the job and the spec that load the adapter for `lora.fresh` to merge, as it was trained."""
     assert files.to_merge
     adapter, files = files.to_merge, files.unmerged()
     trained = trained_with(adapter)

@@ -281,8 +281,7 @@ class RunFolder:
         }
 
     def rewind(self, step: int, saved: Sequence[Event] = (), notify: Notify = print_note) -> None:
-        """Drops the step and eval events after `step`, which a resumed run is about to repeat. Step 0 drops all of
-        them.
+        """Drops the step and eval events after `step`, which a resumed run will repeat. Step 0 drops them all.
 
         `saved` are the events in that step's checkpoint. If the file no longer begins with them, they replace it. A
         file that was edited or damaged is moved to `kept/`.

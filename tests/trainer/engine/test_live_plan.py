@@ -10,8 +10,8 @@ import torch
 from shardrun.trainer.config.plan import Layout
 from shardrun.trainer.data.examples import Group
 from shardrun.trainer.distributed.ranks import Ranks
+from shardrun.trainer.engine.building import Builder
 from shardrun.trainer.engine.live_plan import LivePlan
-from shardrun.trainer.engine.loading import Loader
 from shardrun.trainer.evaluation.runner import Runner
 from shardrun.trainer.generation import batches
 from shardrun.trainer.planning.device import Host, cards
@@ -68,7 +68,7 @@ def test_generation_follows_the_plan_that_a_lack_of_memory_left(tiny_llama, chat
     RunFolder.of(job).write_job(job)
     resolved, ranks = resolve(job), Ranks()
     live = LivePlan(job, resolved.workload, SINGLE, ranks, print, trains=True)
-    objective = Loader(live, ranks, 200, trains=True).objective(job, resolved.spec)
+    objective = Builder(live, ranks, 200, trains=True).objective(job, resolved.spec)
     sizes, generate_batch = [], batches.generate_batch
 
     def counted(built, settings, requests, *rest):

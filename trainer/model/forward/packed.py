@@ -141,9 +141,8 @@ class PackedForward(ChunkedForward):
     def _cut_short(self, costs: Sequence[GroupCost], budget: int) -> list[list[GroupCost]]:
         budget *= self.context.size
         budget = min(budget, longest_row(self.spec.config) or budget)
-        if (
-            self._options.state_chunk and not self._options.state_kernels
-        ):  # The recurrent layers get a padded batch.
+        if self._options.state_chunk and not self._options.state_kernels:
+            # The recurrent layers get a padded batch, so similar lengths should go together.
             return bucket_by_length(costs, budget, self._options.state_chunk)
         return pack(costs, budget)
 

@@ -75,7 +75,7 @@ class Cost(NamedTuple):
     """How a kernel changes the planner's estimates."""
 
     saves_only_inputs: bool = False
-    """It replaces modules by `fused_modules.Recomputable` ones, whose activations the planner traces separately."""
+    """It fuses the norms or the gated MLPs, whose activations the planner has traced in both forms."""
     computes_loss: bool = False
     """It is the loss of the chunked head, which can then keep its logits in the compute dtype."""
 
@@ -94,5 +94,7 @@ class Kernel:
     needs_liger: bool = False
     """Whether it runs only on a GPU with liger-kernel. It imports Liger at its first call, inside its check."""
     quantizations: tuple[str, ...] = ("none", "4bit", "8bit")
+    in_second_model: bool = True
+    """Whether a teacher or a reference uses it too, if the trained model does."""
     remove: Callable[[Any], None] | None = None
     """For a kernel that a newly loaded model already uses: makes the model run without it."""

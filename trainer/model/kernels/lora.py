@@ -49,5 +49,6 @@ KERNEL = Kernel(
     check=_check,
     install=partial(set_fused, fused=True),
     remove=partial(set_fused, fused=False),
+    in_second_model=False,  # That model may have no adapter.
     quantizations=("none", "4bit"),  # bitsandbytes' int8 matmul has a backward pass of its own.
 )

@@ -109,9 +109,7 @@ class Placement:
             start_magnitudes(modules)
 
     def _to_quantize(self) -> set[str]:
-        """The paths of the layers to quantize. Layers that a pre-quantized checkpoint left in 16 bits are not among
-        them.
-        """
+        """The paths of the layers to quantize, without those that a pre-quantized checkpoint left in 16 bits."""
         paths = quantizable(self._model, self._spec) if self._quantization != "none" else []
         if self._spec.keeps_stored_quantization:
             paths = [path for path in paths if hasattr(self._model.get_submodule(path), "deferred")]

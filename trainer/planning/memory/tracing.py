@@ -344,9 +344,7 @@ class Tracer:
             return reached.hidden
 
     def trace(self, numerics: Numerics, fused: bool, packed: bool = False) -> Activations:
-        """Measures the activations. Attention is eager unless `fused`, and with `packed` the fused one is the packed
-        one.
-        """
+        """Measures the activations with eager attention, or with the model's `fused` one, or the `packed` one."""
         if numerics == "autocast" and self._only_adapters_train:
             numerics = "half"
         if (numerics, fused) not in self._traces and fused and packed:

@@ -29,8 +29,8 @@ Restore = Callable[[Backend], None]
 
 
 @dataclass(frozen=True)
-class Loader:
-    """Loads models as the live plan says. `BuildOptions` explains `longest`, `trains` and `between_layers`."""
+class Builder:
+    """Builds models as the live plan says. `BuildOptions` explains `longest`, `trains` and `between_layers`."""
 
     live: LivePlan
     ranks: Ranks
