@@ -40,9 +40,8 @@ def set_up(job: Job, context: RankContext, prefetch: bool) -> tuple[Training, Tr
     # 1. Resolve the job: decide its `auto` keys, describe its model and tokenize its data.
     with recorder.stage("data"), context.watchdog.paused():
         stored = stored_identity(run, ranks)
-        files = keep_starting_model(
-            job, stored, ranks, recorder.say
-        )  # A run copies the adapter that it starts from.
+        # A run copies the adapter that it starts from.
+        files = keep_starting_model(job, stored, ranks, recorder.say)
         resolved = resolve(job, stored, files)
         resolved.check_trainable()
         fetch_weights(resolved.spec.files)
